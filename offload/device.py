@@ -1,0 +1,92 @@
+"""The device interface: all that the rest of the code knows about streams, events and memory."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+
+class Event(Protocol):
+    """A point in one stream's queue of work."""
+
+    def query(self) -> bool:
+        """Whether the work before this point has finished. Never blocks."""
+
+    def synchronize(self) -> None:
+        """Block the calling thread until the work before this point has finished."""
+
+
+class Stream(Protocol):
+    """An ordered queue of device work. Two objects for one queue are equal and hash alike."""
+
+    def record(self) -> Event:
+        """Mark the end of the work queued so far."""
+
+    def wait_on(self, event: Event) -> None:
+        """Hold back the work queued from now on until `event`. Never blocks the calling thread."""
+
+
+class Stopwatch(Protocol):
+    """Device time on the stream that was current when it started."""
+
+    def stop(self) -> None: ...
+
+    def seconds(self) -> float | None:
+        """The time between start and stop, or `None` while the device has not got there. Never blocks."""
+
+
+class Device(ABC):
+    """One compute device."""
+
+    torch_device: torch.device
+    #: Whether work is queued on streams and runs later. Only then is host memory a tier of its own.
+    is_accelerator: bool
+    #: Rough rates that rank ops by cost until they have been timed.
+    flops_per_second: float
+    bytes_per_second: float
+
+    @abstractmethod
+    def current_stream(self) -> Stream:
+        """The calling thread's stream on this device, as of now."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def use_stream(self, stream: Stream) -> contextlib.AbstractContextManager[object]:
+        """Make `stream`, and this device, current on the calling thread."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        """Uninitialised memory from the current stream's pool."""
+
+    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a torch op on the current stream. Work that bypasses dispatch modes goes through here."""
+        return op(*args, **kwargs)
+
+    @abstractmethod
+    def start_stopwatch(self) -> Stopwatch: ...
+
+    @abstractmethod
+    def default_generator(self) -> torch.Generator:
+        """The generator that random ops on this device use when they are given none."""
+
+    @abstractmethod
+    def capacity_bytes(self) -> int:
+        """The most that this process can have on the device, what it has already included."""
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """What the process holds on the device, less any cache that the allocator returns by itself."""
+
+    @abstractmethod
+    def trim(self) -> None:
+        """Return freed memory that `used_bytes` still counts."""
+
+    def capped(self, nbytes: int) -> contextlib.AbstractContextManager[object]:
+        """Have the allocator itself stay under `nbytes` for a while, where it can."""
+        return contextlib.nullcontext()
