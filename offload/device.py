@@ -90,3 +90,28 @@ class Device(ABC):
     def capped(self, nbytes: int) -> contextlib.AbstractContextManager[object]:
         """Have the allocator itself stay under `nbytes` for a while, where it can."""
         return contextlib.nullcontext()
+
+
+class Accelerator(Device):
+    """A device with memory of its own, and copy engines that reach pinned host memory."""
+
+    is_accelerator = True
+
+    @abstractmethod
+    def pin(self, nbytes: int) -> torch.UntypedStorage:
+        """Page-locked, page-aligned host memory. Raises `OffloadError` when the system refuses."""
+
+    @abstractmethod
+    def unpin(self, slab: torch.UntypedStorage) -> None:
+        """Undo `pin`. No copy may still be using the slab."""
+
+    @abstractmethod
+    def start_copy(
+        self,
+        target: torch.UntypedStorage,
+        target_offset: int,
+        source: torch.UntypedStorage,
+        source_offset: int,
+        nbytes: int,
+    ) -> None:
+        """Queue a copy between device and pinned memory on the current stream. It keeps neither alive."""

@@ -1,0 +1,191 @@
+"""CUDA behind the device interface. Only a GPU can run this file, so it holds as little logic as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+
+from offload.device import Accelerator, Device, Event, Stopwatch, Stream
+from offload.errors import OffloadError
+from offload.torch_private import hidden_from_dispatch_modes
+
+_HOST_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned on every device.
+
+
+class CudaStream:
+    __slots__ = ("raw",)
+
+    def __init__(self, raw: torch.Stream) -> None:
+        self.raw = raw
+
+    def record(self) -> Event:
+        event: Event = self.raw.record_event()
+        return event
+
+    def wait_on(self, event: Event) -> None:
+        self.raw.wait_event(cast(torch.Event, event))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CudaStream) and self.raw == other.raw
+
+    def __hash__(self) -> int:
+        return hash(self.raw)
+
+
+class _CudaStopwatch:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end: torch.cuda.Event | None = None
+        self._start.record(stream)
+
+    def stop(self) -> None:
+        end = torch.cuda.Event(enable_timing=True)
+        end.record(self._stream)
+        self._end = end
+
+    def seconds(self) -> float | None:
+        if self._end is None or not self._end.query():
+            return None
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+
+class CudaDevice(Accelerator):
+    flops_per_second = 1e14
+    bytes_per_second = 1e12
+
+    def __init__(self, index: int) -> None:
+        self.torch_device = torch.device("cuda", index)
+        self._index = index
+        self._caps_lock = threading.RLock()
+        self._caps: list[int] = []
+        self._user_fraction = 1.0
+
+    def current_stream(self) -> Stream:
+        return CudaStream(torch.cuda.current_stream(self._index))
+
+    def new_stream(self) -> Stream:
+        return CudaStream(torch.cuda.Stream(self._index))
+
+    def use_stream(self, stream: Stream) -> contextlib.AbstractContextManager[object]:
+        # This switches to the stream's device too, and restores the streams of both devices.
+        return torch.cuda.stream(cast(torch.cuda.Stream, cast(CudaStream, stream).raw))
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        return torch.UntypedStorage(nbytes, device=self.torch_device)
+
+    def start_stopwatch(self) -> Stopwatch:
+        return _CudaStopwatch(torch.cuda.current_stream(self._index))
+
+    def default_generator(self) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[self._index]
+
+    def capacity_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._index)
+        with self._caps_lock:
+            allowed = int(total * self._fraction_set_by_user())
+        return min(allowed, free + torch.cuda.memory_reserved(self._index))
+
+    def used_bytes(self) -> int:
+        # The nested form skips the flattening and sorting that `memory_stats` does in Python.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        if not stats:
+            return 0
+        return int(
+            stats["allocated_bytes"]["all"]["current"] + stats["inactive_split_bytes"]["all"]["current"]
+        )
+
+    def trim(self) -> None:
+        """Nothing to do: at its cap the allocator returns whole free segments by itself."""
+
+    @contextlib.contextmanager
+    def capped(self, nbytes: int) -> Iterator[None]:
+        with self._caps_lock:
+            self._user_fraction = self._fraction_set_by_user()
+            self._caps.append(nbytes)
+        try:
+            self._apply_tightest_cap()
+            yield
+        finally:
+            with self._caps_lock:
+                self._caps.remove(nbytes)
+                self._apply_tightest_cap()
+
+    def _fraction_set_by_user(self) -> float:
+        return self._user_fraction if self._caps else torch.cuda.get_per_process_memory_fraction(self._index)
+
+    def _apply_tightest_cap(self) -> None:
+        total = torch.cuda.get_device_properties(self._index).total_memory
+        with self._caps_lock:
+            fraction = min([self._user_fraction, *(cap / total for cap in self._caps)])
+            torch.cuda.set_per_process_memory_fraction(float(fraction), self._index)
+
+    def pin(self, nbytes: int) -> torch.UntypedStorage:
+        # torch's pinned allocator keeps what it is given back, so register memory of our own.
+        try:
+            memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise OffloadError(f"could not allocate {nbytes} bytes of host memory: {error}") from None
+        with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
+            slab = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+            status = int(
+                torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), nbytes, _HOST_REGISTER_PORTABLE)
+            )
+            if status:
+                self._clear_last_error()
+                raise OffloadError(f"could not pin {nbytes} bytes of host memory: CUDA error {status}")
+        return slab
+
+    def unpin(self, slab: torch.UntypedStorage) -> None:
+        with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
+            if int(torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())):
+                self._clear_last_error()
+
+    def _clear_last_error(self) -> None:
+        # The next kernel launch reports a failed runtime call as its own failure, and torch does not
+        # expose cudaGetLastError. Let a kernel of ours take the blame, not one of the model's.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self.torch_device)
+
+    def start_copy(
+        self,
+        target: torch.UntypedStorage,
+        target_offset: int,
+        source: torch.UntypedStorage,
+        source_offset: int,
+        nbytes: int,
+    ) -> None:
+        # Storages, unlike tensors, carry no version and no inference flag.
+        with hidden_from_dispatch_modes():
+            part = source[source_offset : source_offset + nbytes]
+            target[target_offset : target_offset + nbytes].copy_(part, non_blocking=True)
+
+
+_devices: dict[int, CudaDevice] = {}
+
+
+def device_for(device: torch.device) -> Device | None:
+    if device.type != "cuda":
+        return None
+    return _device_at(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def devices_in_use() -> list[Device]:
+    if not torch.cuda.is_initialized():
+        return []
+    return [_device_at(index) for index in range(torch.cuda.device_count()) if _holds_memory(index)]
+
+
+def _device_at(index: int) -> CudaDevice:
+    return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
+
+
+def _holds_memory(index: int) -> bool:
+    # The allocator's statistics are books on the host: reading them makes no context on the device.
+    return bool(torch.cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"])

@@ -1,0 +1,224 @@
+"""Orders, paces and runs one spill file's requests on the service's loop.
+
+Each wake-up of the service thread takes a core and the GIL from training. So callers only append to an
+inbox and wake the loop when it is idle, one callback drains the queue, and neighbours in the file share
+a system call. The heaps belong to the service thread alone, which is why nothing here takes a lock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import math
+import threading
+import time
+from collections import deque
+
+from offload.rate import Rate
+from offload.request import Request
+from offload.service import on_service_thread
+from offload.spill_file import MAX_RANGES, SpillFile
+from offload.torch_private import profiler_label
+
+_BATCH_BYTES = 16 << 20
+_TURN_SECONDS = 0.02  # Then other stores and coroutines get the loop.
+_URGENT = -math.inf
+_CANCELLED = "the transfer was cancelled"
+
+
+class Lane:
+    """The requests and the measurements of one direction."""
+
+    def __init__(self) -> None:
+        self.heap: list[tuple[float, int, Request]] = []
+        self.paid_until = 0.0
+        self.wall = Rate(1e-9)
+        self.busy = Rate(5e-11)
+        self.moved_bytes = 0
+
+    def first(self) -> Request | None:
+        while self.heap and self.heap[0][2].is_claimed:
+            heapq.heappop(self.heap)
+        return self.heap[0][2] if self.heap else None
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.first() is not None and self.heap[0][0] == _URGENT
+
+
+class DiskQueue:
+    """Owns `file`, and closes it on `close`."""
+
+    def __init__(self, file: SpillFile, loop: asyncio.AbstractEventLoop, bandwidth: float | None) -> None:
+        self.reads, self.writes = Lane(), Lane()
+        #: The first I/O error.
+        self.failure: str | None = None
+        self._file = file
+        self._loop = loop
+        self._bandwidth = bandwidth
+        self._inbox: deque[tuple[float, int, Request]] = deque()
+        self._tickets = itertools.count()
+        self._awake = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._closing = False
+        self._closed = threading.Event()
+
+    def submit(self, request: Request, priority: float = 0) -> None:
+        self._inbox.append((priority, next(self._tickets), request))
+        if self._closing:
+            self.cancel(request)
+        elif not self._awake:
+            self._wake()
+
+    def hurry(self, request: Request) -> None:
+        """Move `request` to the front. Its old place in the heap is skipped later."""
+        if not request.is_claimed:
+            self._inbox.append((_URGENT, next(self._tickets), request))
+            self._wake()
+
+    def wait(self, request: Request) -> None:
+        if request.finished:
+            return
+        if on_service_thread():
+            raise RuntimeError(
+                "waiting for the disk on the transfer service's thread would hang: use `await`"
+            )
+        self.hurry(request)
+        request.block()
+
+    def cancel(self, request: Request) -> None:
+        """Drop `request` unless it has started."""
+        if not request.finished and request.claim(to_run=False):
+            request.finish(_CANCELLED)
+            if self._bandwidth is not None:
+                self._wake()  # The loop may be asleep until this request's turn.
+
+    def close(self) -> None:
+        """Fail what is queued, wait for what is running, and close the file."""
+        self._closing = True
+        self._wake()
+        self._closed.wait()
+
+    def _wake(self) -> None:
+        self._awake = True
+        with contextlib.suppress(RuntimeError):  # The loop closes only after this queue has.
+            self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._awake = True
+        turn_ends = time.perf_counter() + _TURN_SECONDS
+        while not self._closing:
+            self._sort_inbox()
+            request, due = self._choose()
+            now = time.perf_counter()
+            if request is None or due > now:
+                self._awake = False
+                if self._inbox:  # Its sender saw this thread awake, and did not wake it.
+                    self._awake = True
+                    continue
+                if request is not None:
+                    self._timer = self._loop.call_later(due - now, self._drain)
+                return
+            if now > turn_ends:
+                self._loop.call_soon(self._drain)
+                return
+            self._run_from(request, due)
+        self._shut_down()
+
+    def _sort_inbox(self) -> None:
+        while self._inbox:
+            item = self._inbox.popleft()
+            heapq.heappush((self.reads if item[2].is_read else self.writes).heap, item)
+
+    def _choose(self) -> tuple[Request | None, float]:
+        """The next request, and when pacing lets it start."""
+        read, write = self.reads.first(), self.writes.first()
+        if read is not None and (needed := self._write_to_wait_for(read)) is not None:
+            read, write = None, needed
+        if read is None or write is None:
+            only = read or write
+            return only, 0.0 if only is None else self._due(only)
+        order = (write, read) if self.writes.is_urgent and not self.reads.is_urgent else (read, write)
+        now = time.perf_counter()
+        chosen = min(order, key=lambda request: max(now, self._due(request)))
+        return chosen, self._due(chosen)
+
+    def _write_to_wait_for(self, read: Request) -> Request | None:
+        # Reads overtake writes, and this one would find whatever the file held before.
+        return read.after if read.after is not None and not read.after.finished else None
+
+    def _due(self, request: Request) -> float:
+        # A request pays before it starts, so that the rate holds from the first byte on.
+        if self._bandwidth is None:
+            return 0.0
+        lane = self.reads if request.is_read else self.writes
+        return max(lane.paid_until, request.queued_at) + request.nbytes / self._bandwidth
+
+    def _run_from(self, first: Request, due: float) -> None:
+        if not first.claim(to_run=True):
+            first.finish(_CANCELLED)
+        elif first.after is not None and first.after.error is not None:
+            first.finish(f"there is nothing to reload: {first.after.error}")
+        else:
+            lane = self.reads if first.is_read else self.writes
+            lane.paid_until = due
+            self._run(lane, self._with_neighbours(lane, first))
+
+    def _with_neighbours(self, lane: Lane, first: Request) -> deque[Request]:
+        batch, nbytes = deque([first]), first.span
+        someone_waits = any(other.heap and other.heap[0][0] == _URGENT for other in (self.reads, self.writes))
+        if someone_waits or self._bandwidth is not None:
+            return batch
+        while len(batch) < MAX_RANGES and (request := lane.first()) is not None:
+            nbytes += request.span
+            follows = request.offset == batch[-1].offset + batch[-1].span
+            precedes = request.offset + request.span == batch[0].offset
+            ready = request.after is None or (request.after.finished and request.after.error is None)
+            if (
+                nbytes > _BATCH_BYTES
+                or not (follows or precedes)
+                or not ready
+                or not request.claim(to_run=True)
+            ):
+                break
+            (batch.append if follows else batch.appendleft)(request)
+        return batch
+
+    def _run(self, lane: Lane, batch: deque[Request]) -> None:
+        is_read = lane is self.reads
+        started_at, busy_before = time.perf_counter(), time.thread_time()
+        ranges = []
+        for request in batch:
+            request.started_at = started_at
+            ranges.append((request.address, request.nbytes))
+        error = None
+        try:
+            with profiler_label("offload::disk_read" if is_read else "offload::disk_write"):
+                (self._file.read if is_read else self._file.write)(batch[0].offset, ranges)
+            for request in batch:
+                if request.finish_up is not None:
+                    request.finish_up()
+        except BaseException as cause:  # Whatever it is, its place is with the waiters.
+            error = f"could not {'read' if is_read else 'write'} the spill file: {cause}"
+            self.failure = self.failure or error
+        else:
+            nbytes = sum(nbytes for _, nbytes in ranges)
+            lane.moved_bytes += nbytes
+            lane.wall.add(nbytes, time.perf_counter() - started_at)
+            lane.busy.add(nbytes, time.thread_time() - busy_before)
+        for request in batch:
+            request.finish(error)
+
+    def _shut_down(self) -> None:
+        self._sort_inbox()
+        for lane in (self.reads, self.writes):
+            while (request := lane.first()) is not None:
+                request.claim(to_run=False)
+                request.finish("the store was closed")
+        self._file.close()
+        self._closed.set()

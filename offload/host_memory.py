@@ -1,0 +1,43 @@
+"""How much RAM this process has, and how much more it may take."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+
+import psutil
+
+from offload import cgroup
+from offload.ranks import local_ranks
+
+# By process id: in a forked child, the inherited descriptor still describes the parent.
+_statm: dict[int, int] = {}
+
+
+def resident_bytes() -> int:
+    """This process's resident set. Takes about a microsecond on Linux."""
+    pid = os.getpid()
+    try:
+        if pid not in _statm:
+            _statm[pid] = os.open("/proc/self/statm", os.O_RDONLY)
+        return int(os.pread(_statm[pid], 128, 0).split()[1]) * mmap.PAGESIZE
+    except (OSError, ValueError, IndexError):
+        return int(psutil.Process(pid).memory_info().rss)
+
+
+def available_host_bytes() -> int:
+    """This rank's share of the RAM that can still be taken without swapping or passing a container's limit."""
+    available = int(psutil.virtual_memory().available)
+    headroom = cgroup.headroom_bytes()
+    return (available if headroom is None else min(available, headroom)) // local_ranks()
+
+
+def _close_inherited() -> None:
+    while _statm:
+        with contextlib.suppress(OSError):
+            os.close(_statm.popitem()[1])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,42 @@
+"""The way from a compute device to the tiers below it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from offload.device import Event
+from offload.transfer import Parcel, Transfer
+
+
+class Route(Protocol):
+    """`Store` documents these members, and checks their arguments."""
+
+    @property
+    def capacity_bytes(self) -> int: ...
+
+    @property
+    def bytes_per_second(self) -> float: ...
+
+    @property
+    def busy_seconds_per_byte(self) -> float: ...
+
+    @property
+    def pinned_bytes(self) -> int: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a call is under way that `close` would have to wait for."""
+
+    def has_room(self, nbytes: int) -> bool: ...
+
+    def start_offload(self, storage: torch.UntypedStorage, after: Sequence[Event]) -> Parcel: ...
+
+    def start_reload(self, parcel: Parcel, priority: float) -> Transfer: ...
+
+    def close(self) -> None: ...
