@@ -1,0 +1,86 @@
+"""Which methods run on each workload, and the targets on the reference one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import recomputed
+from examples.benchmarks.frontier.results import Family
+from examples.benchmarks.measuring import PLAIN
+from examples.benchmarks.models import LAYERS
+from examples.benchmarks.peers import Compiled, PartlyCheckpointed
+from recomputed._demo.methods import Checkpointed, Method, Plain, Scheduled
+from recomputed._demo.peak import MiB
+from recomputed._demo.workload import Build
+
+OWN_CHECKPOINT = f"recomputed.checkpoint {LAYERS}"
+TORCH_CHECKPOINT = str(PartlyCheckpointed(full=LAYERS))
+COMPILED_BASELINE = str(Compiled(1.0))
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    family: Family
+    method: Method
+    #: The entry whose time and gradients this one is set against.
+    baseline: str = PLAIN
+
+
+@dataclass(frozen=True)
+class Target:
+    method: Scheduled
+    #: `None` stands for 2% above the plain step.
+    peak_mib: float | None
+    #: `None` stands for 3% above the best peer at that peak.
+    time: float | None
+    aim: float
+
+
+REFERENCE_TARGETS = (
+    Target(Scheduled({"activations": "32MiB", "disk": "2GiB"}), 61, 1.10, 1.05),
+    # A link this slow hides about a fifth of the saved bytes, as a GPU's does.
+    Target(
+        Scheduled({"activations": "140MiB", "disk": "2GiB", "disk_bandwidth": "200MB/s"}), 168, 1.10, 1.06
+    ),
+    Target(Scheduled({"activations": "224MiB"}), 256, 1.07, 1.04),
+    Target(Scheduled({"activations": "48MiB"}), 80, None, 1.22),
+    Target(Scheduled({"activations": "1GiB"}), None, 1.04, 1.01),
+)
+
+# Thirds of the layers that are checkpointed fully, and selectively.
+_PEER_THIRDS = ((1, 0), (2, 0), (3, 0), (0, 3), (1, 2))
+_MORE_LLAMA_THIRDS = ((0, 2), (2, 1))
+# The share of the saved bytes that a scheduler may hold, and whether it has a disk.
+_SHARES = ((0.125, True), (0.37, True), (0.25, False), (0.6, False))
+
+
+def is_reference(workload: str, tiny: bool) -> bool:
+    return workload == "llama" and not tiny
+
+
+def lineup(workload: str, build: Build, tiny: bool, compiled: bool) -> list[Entry]:
+    entries = [Entry(PLAIN, Family.PLAIN, Plain())]
+    for full, selective in _PEER_THIRDS + (_MORE_LLAMA_THIRDS if workload == "llama" else ()):
+        peer = PartlyCheckpointed(full * LAYERS // 3, selective * LAYERS // 3)
+        entries.append(Entry(str(peer), Family.SELECTIVE if selective else Family.CHECKPOINT, peer))
+    if compiled:
+        for method in map(Compiled, (1.0, 0.5, 0.2)):
+            entries.append(Entry(str(method), Family.COMPILE, method, COMPILED_BASELINE))
+    if workload == "llama":
+        entries.append(Entry(OWN_CHECKPOINT, Family.OWN_CHECKPOINT, Checkpointed(recomputed.checkpoint)))
+
+    if is_reference(workload, tiny):
+        schedulers = [target.method for target in REFERENCE_TARGETS]
+    else:
+        saved_bytes = build().saved_bytes()
+        schedulers = [_holding(share * saved_bytes, disk) for share, disk in _SHARES]
+    for scheduler in schedulers:
+        family = Family.SCHEDULER_WITH_DISK if "disk" in scheduler.budget else Family.SCHEDULER
+        entries.append(Entry(str(scheduler), family, scheduler))
+    return entries
+
+
+def _holding(nbytes: float, disk: bool) -> Scheduled:
+    size = f"{nbytes / MiB:.0f}MiB" if nbytes >= 10 * MiB else f"{nbytes / 1024:.0f}KiB"
+    return Scheduled({"activations": size, "disk": "2GiB"} if disk else {"activations": size})

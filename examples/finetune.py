@@ -1,0 +1,233 @@
+"""Fine-tune a Hugging Face language model on a text file, under a memory budget.
+
+The model is not edited, and the loop gains one line: `with scheduler:`. Needs `recomputed[transformers]`.
+
+    python examples/finetune.py
+    python examples/finetune.py --text notes.txt --budget 4GiB --output tuned
+"""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ACTIVATIONS = "256MiB"
+DEFAULT_CPU_DISK = "2GiB"
+
+DEFAULT_TEXT = """\
+The ferry at Marrow Sound carries forty crates and not one more. Its keeper, Ilse Varga, has never asked for
+a larger boat. Each morning the traders bring three hundred crates to the quay, and each evening all of them
+want their goods back on the far shore, in the reverse of the order in which they left them.
+
+Ilse sorts the crates into three heaps. The first heap rides with her, because its owners will be the first
+to ask. The second goes by the mule track, which is slow but costs her nothing as long as the mules set out
+early. The third heap she does not carry at all. It holds bread, rope and candles, things that anyone can
+make again, so she writes down the recipe and leaves the goods to the gulls.
+
+Her apprentice once asked why she did not send everything by mule. The track is narrow, she said, and a
+trader who has to wait for a mule is no happier than one who has to wait for a loaf. He asked why she did
+not make everything again. A candle takes a minute, she said, and a clock takes a month.
+
+She keeps a ledger, and the ledger is never wrong about the weight on board. Her plan for the day is often
+wrong: a mule goes lame, or a trader turns up with twice his usual load. Then she puts the plan in her
+pocket, opens the ledger, and gives up whichever crate is the cheapest to replace for the room that it takes.
+
+In thirty years no trader has been able to tell which heap his crate was in. The bread has the same crust,
+the rope has the same number of strands, and the clock shows the same time. When she cannot promise that,
+she keeps the crate beside her, and when there is no room to keep it, she says so before the boat leaves.
+"""
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+ENCODINGS_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class InputError(Exception):
+    """Something that the user can put right. The message says how."""
+
+
+def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse.Namespace) -> None:
+    windows = tokens.unfold(0, args.length, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, fused=True)
+    model.train()
+    with contextlib.closing(RecomputeScheduler(budget)) as scheduler:
+        for step in range(1, args.steps + 1):
+            start = time.perf_counter()
+            batch = windows[torch.randint(len(windows), (args.batch_size,))].to(args.device)
+            with scheduler:
+                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            progress = f"step {step}/{args.steps}  loss {loss.item():.4f}"
+            print(f"{progress}  {time.perf_counter() - start:.1f} s", flush=True)
+        print(f"\n{scheduler.report()}")
+
+
+def finetune(args: argparse.Namespace) -> None:
+    # Whatever can be checked without the model is checked before it is downloaded.
+    budget = make_budget(args)
+    text = DEFAULT_TEXT if args.text is None else read_text(args.text, args.encoding)
+    if args.output is not None:
+        make_directory(args.output)
+
+    torch.manual_seed(args.seed)
+    tokenizer, model = load_model(args.model)
+    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    if len(tokens) < 2:
+        raise InputError(f"the text is too short: it has {len(tokens)} token(s), and training needs 2.")
+    positions = getattr(model.config, "max_position_embeddings", None) or args.length
+    args.length = min(args.length, len(tokens), positions)
+
+    print(f"{args.model} on {args.device}: {len(tokens)} tokens, {args.batch_size} x {args.length} a step")
+    train(model.to(args.device), tokens, budget, args)
+    if args.output is not None:
+        model.save_pretrained(args.output)
+        tokenizer.save_pretrained(args.output)
+        print(f"\nSaved to {args.output}")
+
+
+def make_budget(args: argparse.Namespace) -> MemoryBudget:
+    activations, disk = args.activations, args.disk
+    if activations is None and args.budget is None:
+        activations = DEFAULT_ACTIVATIONS
+    if disk is None:
+        # A GPU offloads to host memory. A CPU has only the disk below it.
+        disk = DEFAULT_CPU_DISK if args.device.type == "cpu" else 0
+    try:
+        return MemoryBudget(total=args.budget, activations=activations, disk=disk, disk_dir=args.disk_dir)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text with Unix line ends. Without `encoding`, it is UTF-8 or has a byte order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    marked = (name for mark, name in ENCODINGS_BY_MARK.items() if data.startswith(mark))
+    encoding = encoding or next(marked, "utf-8")
+    remedy = "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16-le."
+    try:
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is not a known text encoding.") from error
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        byte = data[error.start]
+        raise InputError(
+            f"{path} is not {encoding}: line {line} has the byte {byte:#04x}. {remedy}"
+        ) from error
+    if "\0" in text:
+        raise InputError(f"{path} is not {encoding} text: it has NUL characters. {remedy}")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    return text
+
+
+def make_directory(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the --output directory {path}: {error.strerror}.") from error
+
+
+def load_model(name: str) -> tuple[Any, Any]:
+    try:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+    except ImportError as error:
+        raise InputError('this example needs transformers: pip install ".[transformers]"') from error
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name), model
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load --model {name}: {error}") from error
+
+
+def usable_device(text: str) -> torch.device:
+    try:
+        device = torch.empty(0, device=text).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on how torch was built.
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0]}") from error
+    if device.type not in ("cpu", "cuda"):
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: the scheduler runs on cpu and cuda")
+    return device
+
+
+def above(limit: int, convert: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not limit < (value := convert(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be more than {limit}, not {text}")
+        return value
+
+    return number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    default = "(default: %(default)s)"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help=f"a name on the Hub, or a directory {default}")
+    add("--text", type=Path, metavar="FILE", help="the text to learn (default: a short built-in story)")
+    add("--encoding", help="of the text (default: by its byte order mark, or else UTF-8)")
+    add("--output", type=Path, metavar="DIR", help="save the tuned model here (default: do not save)")
+    add("--device", type=usable_device, default=device, help=f"cpu, cuda or cuda:N {default}")
+
+    add = parser.add_argument_group("memory, in sizes such as 512MiB, 8GB or 80%").add_argument
+    add("--budget", metavar="SIZE", help="for the whole process on the device, weights included")
+    add(
+        "--activations",
+        metavar="SIZE",
+        help=f"for activations (default: {DEFAULT_ACTIVATIONS} if no --budget)",
+    )
+    add(
+        "--disk",
+        metavar="SIZE",
+        help=f"for the spill file; 0 for none (default: {DEFAULT_CPU_DISK} on a CPU)",
+    )
+    add("--disk-dir", metavar="DIR", help="where to put the spill file")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--steps", type=above(0, int), default=10, help=f"optimizer steps {default}")
+    add("--batch-size", type=above(0, int), default=2, help=f"sequences a step {default}")
+    add("--length", type=above(1, int), default=256, help=f"tokens a sequence, at most {default}")
+    add("--learning-rate", type=above(0, float), default=5e-5, help=f"of AdamW {default}")
+    add("--seed", type=int, default=0, help=f"picks the batches {default}")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        finetune(make_parser().parse_args(argv))
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BudgetError as error:
+        print(f"BudgetError: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

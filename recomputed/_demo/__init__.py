@@ -1,0 +1,1 @@
+"""The program behind `python -m recomputed`. The benchmarks share its model and its way of measuring."""

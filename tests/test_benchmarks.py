@@ -1,0 +1,94 @@
+"""Every benchmark at its tiny size, so that none can rot. Nothing here asserts on a measured figure."""
+
+import pickle
+
+import pytest
+import torch
+
+from examples.benchmarks import depth, gpu, overhead, prefetch, total
+from examples.benchmarks.frontier import command as frontier
+from examples.benchmarks.frontier import results
+from examples.benchmarks.frontier.results import Family, Frontier, Point
+from recomputed._demo import isolation
+from recomputed._demo.methods import Plain
+
+pytest.importorskip("transformers")
+
+TINY = ["--tiny", "--rounds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def one_process(monkeypatch):
+    """Importing torch again for each method would take minutes. What would travel is still pickled."""
+
+    def sent(value):
+        return pickle.loads(pickle.dumps(value))
+
+    monkeypatch.setattr(isolation, "in_fresh_process", lambda function, malloc: sent(sent(function)()))
+
+
+def rows_of(out):
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()]
+    return {row[0]: row[1:] for row in cells if row}
+
+
+@pytest.mark.parametrize(
+    "script", [frontier, total, depth, overhead, prefetch, gpu], ids=lambda s: s.__name__
+)
+def test_each_runs_with_identical_gradients(script, capsys):
+    assert script.main(TINY) == 0
+    out = capsys.readouterr().out
+    assert f"torch {torch.__version__}" in out
+    assert "identical" in out
+    assert "DIFFERENT" not in out
+
+
+def test_a_subset_is_saved_beside_earlier_workloads(tmp_path):
+    saved = tmp_path / "results.json"
+    for workload in ("encoder", "convnet"):
+        assert frontier.main([*TINY, "--workload", workload, "--only", "t 12", "--json", str(saved)]) == 0
+    names = {workload: [p.name for p in found.points] for workload, found in results.load(saved).items()}
+    assert names == {"encoder": ["plain", "checkpoint 12"], "convnet": ["plain", "checkpoint 12"]}
+
+
+def test_saved_results_are_judged_and_drawn_again(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    points = [
+        Point("plain", Family.PLAIN, 400, 1.0, 1.0, True),
+        Point("checkpoint 12", Family.CHECKPOINT, 60, 1.3, 1.3, True),
+        Point("activations=32MiB, disk=2GiB", Family.SCHEDULER_WITH_DISK, 62, 1.08, 1.08, True),
+        Point("activations=48MiB", Family.SCHEDULER, 70, 1.33, 1.33, True),
+        Point("activations=1GiB", Family.SCHEDULER, 407, 1.05, 1.05, True),
+    ]
+    saved, picture = tmp_path / "results.json", tmp_path / "frontier.png"
+    results.save({"llama": Frontier("a CPU", False, 25, 1.0, points, {})}, saved)
+    assert frontier.main(["--replot", "--json", str(saved), "--plot", str(picture)]) == 0
+    rows = rows_of(capsys.readouterr().out)
+    assert rows["activations=32MiB, disk=2GiB"][-1] == "peak missed, time met, aim missed"
+    assert rows["activations=48MiB"][-1] == "peak met, time met, aim missed"
+    assert rows["activations=1GiB"][-1] == "peak met, time missed, aim missed"
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_different_gradients_fail_the_frontier(tmp_path):
+    points = [Point("plain", Family.PLAIN, 9, 1, 1, True), Point("wrong", Family.SCHEDULER, 5, 1, 1, False)]
+    results.save({"encoder": Frontier("a CPU", False, 25, 1.0, points, {})}, tmp_path / "results.json")
+    assert frontier.main(["--replot", "--json", str(tmp_path / "results.json")]) == 1
+
+
+def test_a_file_that_holds_something_else_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "other.json").write_text("[1]")
+    with pytest.raises(SystemExit, match="2"):
+        frontier.main([*TINY, "--json", str(tmp_path / "other.json")])
+    assert "cannot read saved results" in capsys.readouterr().err
+
+
+def test_the_gpu_benchmark_outlives_a_peer_that_does_not_fit(monkeypatch, capsys):
+    def start(self, workload):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Plain, "start", start)
+    assert gpu.main(TINY) == 0
+    rows = rows_of(capsys.readouterr().out)
+    assert rows["plain"][0] == "out of memory"
+    assert "Over checkpoint 12" in rows["Method"]
