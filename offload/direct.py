@@ -79,7 +79,7 @@ class _Place:
 
 class DirectRoute:
     pinned_bytes = 0
-    is_busy = False
+    is_inside_call = False
 
     def __init__(self, device: Device, disk: DiskTier) -> None:
         self._device = device

@@ -154,7 +154,7 @@ class DiskQueue:
 
     def _due(self, request: Request) -> float:
         # A request pays before it starts, so that the rate holds from the first byte on.
-        if self._bandwidth is None:
+        if self._bandwidth is None or (request.after is not None and request.after.error is not None):
             return 0.0
         lane = self.reads if request.is_read else self.writes
         return max(lane.paid_until, request.queued_at) + request.nbytes / self._bandwidth

@@ -64,7 +64,7 @@ class DiskTier:
         if offset is None:
             raise OffloadError(
                 self.failure
-                or f"no room for {span} bytes in a spill file of at most {self._limit_bytes}: raise disk_bytes"
+                or f"no room for {span} bytes in a spill file of {self._limit_bytes}: raise disk_bytes"
             )
         if offset + span > self._file_bytes:
             try:

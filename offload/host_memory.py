@@ -27,7 +27,7 @@ def resident_bytes() -> int:
 
 
 def available_host_bytes() -> int:
-    """This rank's share of the RAM that can still be taken without swapping or passing a container's limit."""
+    """This rank's share of the RAM that can be taken without swapping or passing a container's limit."""
     available = int(psutil.virtual_memory().available)
     headroom = cgroup.headroom_bytes()
     return (available if headroom is None else min(available, headroom)) // local_ranks()

@@ -85,7 +85,7 @@ class HostTier:
                 raise OffloadError(
                     self._arena.failure
                     or self._disk.failure
-                    or f"no room for {nbytes} more bytes in host memory or on disk: raise host_bytes or disk_bytes"
+                    or f"no room for {nbytes} more bytes in any tier: raise host_bytes or disk_bytes"
                 )
 
     def add(self, chunk: Chunk) -> None:
@@ -172,7 +172,7 @@ class HostTier:
         chunk.filled.synchronize()
 
     def _is_write_over(self, chunk: Chunk) -> bool:
-        # Until then the disk reads the block, and a new chunk in it would be written under the old one's name.
+        # Until then the disk reads the block, and would take a new chunk's bytes for the old one's.
         return chunk.write is not None and chunk.write.finished
 
     def _wait_for_write(self, chunk: Chunk) -> None:

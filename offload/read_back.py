@@ -31,7 +31,7 @@ class Job:
     error: str | None = None
     started_at: float | None = None
     priority: float = 0
-    #: While chunks have yet to come from disk: where they go, those not asked for, and how many are being read.
+    #: For chunks that have yet to come from disk: where they go, those not asked for, and how many are.
     target: torch.UntypedStorage | None = None
     unread: deque[Chunk] = field(default_factory=deque)
     reading: int = 0

@@ -44,6 +44,7 @@ class Request:
         self._callbacks: list[Callable[[], None]] = []
         self._gate = threading.Lock()
         self._gate.acquire()
+        self._memory: object = None
         self._hold_memory(memory)
 
     @property

@@ -30,8 +30,8 @@ class Route(Protocol):
     def failure(self) -> str | None: ...
 
     @property
-    def is_busy(self) -> bool:
-        """Whether a call is under way that `close` would have to wait for."""
+    def is_inside_call(self) -> bool:
+        """Whether this thread is inside one of the route's calls, as it can be when a finalizer runs."""
 
     def has_room(self, nbytes: int) -> bool: ...
 

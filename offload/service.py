@@ -22,7 +22,7 @@ _SHUTDOWN_SECONDS = 5.0
 class _ServiceThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="offload-transfers", daemon=True)
-        # A forked child shares its parent's epoll set, and would edit it on cleaning up. poll has no such state.
+        # A forked child shares its parent's epoll set, and would edit it on cleaning up. poll keeps none.
         self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self.pid = os.getpid()
         self.leases = 0

@@ -5,12 +5,13 @@
     inbound                                  └─────────────────►│ copy to device ─►│
 
 The allocator reuses a freed block at once for the stream that it came from, and knows nothing of the copy
-streams. So a storage is held until its copy has ended, or until the streams that could reuse it wait for that.
+streams. So a storage is held until its copy has ended, or until the streams that could reuse it wait for it.
 """
 
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from offload.call_lock import CallLock
 from offload.device import Accelerator, Event, Stream
 from offload.disk_tier import DiskTier
 from offload.errors import OffloadError
@@ -62,7 +62,7 @@ class StagedTransfer(Transfer):
         return self._finished_at is not None
 
     def _poll(self) -> bool:
-        if not self._route.lock.try_enter():
+        if not self._route.lock.acquire(blocking=False):
             return self._finished_at is not None
         try:
             self._route.advance()
@@ -71,7 +71,7 @@ class StagedTransfer(Transfer):
             self._route.let_go(self)
             return True
         finally:
-            self._route.lock.leave()
+            self._route.lock.release()
 
     def _order_before(self, streams: Iterable[Stream]) -> None:
         with self._route.lock:
@@ -143,7 +143,8 @@ class StagedRoute:
         )
         chunk_bytes = min(staging_bytes // 2, disk.capacity_bytes // 8 // PAGE * PAGE) or PAGE
         self.device = device
-        self.lock = CallLock()
+        # Reentrant, because a caller's finalizer may cancel a transfer from inside a call.
+        self.lock = threading.RLock()
         self._disk = disk
         self._outbound, self._inbound = Link(device), Link(device)
         self._arena = Arena(device, host_bytes - staging_bytes)
@@ -183,8 +184,8 @@ class StagedRoute:
         return self._arena.failure or self._staging.failure or self._disk.failure
 
     @property
-    def is_busy(self) -> bool:
-        return self.lock.is_held
+    def is_inside_call(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def has_room(self, nbytes: int) -> bool:
         with self.lock:

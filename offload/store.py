@@ -94,7 +94,7 @@ class Store:
 
     @property
     def failure(self) -> str | None:
-        """Why a tier has shrunk or stopped, if one has. Overflow to disk can fail with no transfer failing."""
+        """Why a tier has shrunk or stopped, if one has. Overflow to disk can fail while no transfer does."""
         return self._route.failure
 
     def has_room(self, nbytes: int) -> bool:
@@ -159,7 +159,7 @@ def _check_size(name: str, nbytes: int) -> None:
 def _close_route(route: Route, pid: int) -> None:
     if pid != os.getpid() or sys.is_finalizing():
         return
-    if on_service_thread() or route.is_busy:
+    if on_service_thread() or route.is_inside_call:
         # A finalizer may have interrupted the very work that closing waits for.
         threading.Thread(target=route.close, name="offload-close", daemon=True).start()
     else:
