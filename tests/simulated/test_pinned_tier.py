@@ -1,0 +1,210 @@
+"""The accelerator's route, under seeded schedules."""
+
+import errno
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+
+from offload import OffloadError, Store
+from tests.offload import faults
+from tests.offload.payloads import KiB, MiB, assert_holds, assert_reloads, offload_payload, payload
+from tests.simulated import SimulatedAccelerator
+
+
+def run_random_program(seed, steps=80):
+    choose = random.Random(seed)
+    host_bytes, disk_bytes = choose.choice([32, 100, 256]) * KiB, choose.choice([0, 64, 300, 4096]) * KiB
+    with (
+        SimulatedAccelerator(seed, progress=choose.choice([0, 0.1, 0.6])) as device,
+        Store(device, host_bytes=host_bytes, disk_bytes=disk_bytes) as store,
+    ):
+        streams, parcels, reloads = [device.current_stream(), device.new_stream()], [], []
+        for step in range(steps):
+            with device.use_stream(choose.choice(streams)):
+                action = choose.choice(
+                    ["offload", "offload", "reload", "reload", "settle", "finish", "release"]
+                )
+                if action == "offload":
+                    nbytes = choose.choice([0, 1, 5000, 16 * KiB, 70_001, 150_000])
+                    if store.has_room(nbytes):
+                        parcels.append((offload_payload(store, nbytes, step), step))
+                elif action == "finish" and reloads:
+                    reload, content, stream = reloads.pop(choose.randrange(len(reloads)))
+                    ending = choose.choice(["wait", "wait", "poll", "cancel", "drop"])
+                    if ending == "cancel":
+                        reload.cancel()
+                    elif ending == "wait" or (ending == "poll" and reload.done()):
+                        if ending == "wait":
+                            reload.wait()
+                        assert_holds(reload, content)
+                        stream.wait_on(device.current_stream().record())
+                    del reload
+                elif parcels:
+                    parcel, content = choose.choice(parcels)
+                    if action == "reload":
+                        reloads.append(
+                            (store.start_reload(parcel, choose.random()), content, device.current_stream())
+                        )
+                    elif action == "settle":
+                        choose.choice([parcel.transfer.wait, parcel.transfer.done, parcel.transfer.cancel])()
+                    elif action == "release":
+                        parcels.remove((parcel, content))
+                        parcel.release()
+            assert store.pinned_bytes <= host_bytes
+        for parcel, content in parcels:
+            assert_reloads(store, parcel, content)
+    assert device.pinned_bytes == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_get_their_bytes_back_with_no_race(seed):
+    run_random_program(seed)
+
+
+def test_steady_steps_never_block_the_host_even_when_the_pool_is_reused():
+    with SimulatedAccelerator(progress=0) as device, Store(device, host_bytes=64 * KiB) as store:
+        for _ in range(4):
+            parcels = [offload_payload(store, 16 * KiB, seed) for seed in range(4)]
+            assert not store.has_room(1)
+            reloads = [store.start_reload(parcel) for parcel in parcels]
+            for parcel, reload in zip(parcels, reloads, strict=True):
+                parcel.transfer.wait()
+                reload.wait()
+                parcel.release()
+        assert device.host_syncs == 0
+        for seed, reload in enumerate(reloads):
+            assert_holds(reload, seed)
+
+
+def test_slabs_are_pinned_late_shared_and_returned_on_the_last_close():
+    with SimulatedAccelerator() as device:
+        first, second, third = (Store(device, host_bytes=64 * KiB) for _ in range(3))
+        assert first.has_room(KiB) and device.pinned_bytes == 0
+        offload_payload(first, KiB)
+        offload_payload(second, KiB)
+        first.close()
+        assert_reloads(third, offload_payload(third, KiB))
+        assert device.pinned_bytes == 128 * KiB
+        second.close()
+        del third
+        assert device.pinned_bytes == 0
+
+
+def test_fragments_of_the_pool_are_not_lost():
+    with SimulatedAccelerator() as device, Store(device, host_bytes=32 * KiB) as store:
+        kept = [offload_payload(store, 4 * KiB, seed) for seed in range(8)][::2]
+        assert_reloads(store, offload_payload(store, 16 * KiB, 9), 9)
+        assert_reloads(store, kept[1], 2)
+
+
+@pytest.mark.parametrize("disk_bytes", [0, MiB])
+def test_a_refusal_to_pin_closes_the_tier(disk_bytes):
+    with (
+        SimulatedAccelerator(fail_pinning=True) as device,
+        Store(device, host_bytes=MiB, disk_bytes=disk_bytes) as store,
+    ):
+        with pytest.raises(OffloadError, match="could not pin"):
+            offload_payload(store, KiB)
+        assert not store.has_room(KiB)
+        assert store.capacity_bytes == 0
+
+
+def test_what_was_pinned_before_a_refusal_stays_in_use():
+    with SimulatedAccelerator() as device, Store(device, host_bytes=48 * KiB) as store:
+        parcel = offload_payload(store, 16 * KiB)
+        device.fail_pinning = True
+        with pytest.raises(OffloadError, match="could not pin"):
+            offload_payload(store, 32 * KiB)
+        assert store.has_room(16 * KiB) and not store.has_room(32 * KiB)
+        assert_reloads(store, parcel)
+
+
+def test_the_oldest_chunks_go_to_disk_before_the_pool_is_full():
+    with (
+        SimulatedAccelerator(progress=1) as device,
+        Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store,
+    ):
+        with faults.HeldDisk() as disk:
+            parcels = [offload_payload(store, 8 * KiB, seed) for seed in range(5)]
+            disk.wait_until_entered()
+            assert device.host_syncs == 0
+        parcels += [offload_payload(store, 8 * KiB, seed) for seed in range(5, 7)]
+        with faults.failing("read"):
+            assert_reloads(store, parcels[6], 6)
+            with pytest.raises(OffloadError, match="could not read"):
+                store.start_reload(parcels[0]).wait()
+
+
+@pytest.mark.parametrize("kind", ["write", "grow"])
+def test_a_failed_write_leaves_the_chunk_in_host_memory(kind):
+    with (
+        SimulatedAccelerator() as device,
+        Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store,
+        faults.failing(kind, errno.ENOSPC),
+    ):
+        parcel = offload_payload(store, 48 * KiB)
+        with pytest.raises(OffloadError, match="No space"):
+            offload_payload(store, 16 * KiB)
+        assert not store.has_room(16 * KiB)
+        assert "No space" in store.failure
+        assert_reloads(store, parcel)
+
+
+def test_a_disk_alone_gets_pinned_buffers_to_pass_through():
+    with SimulatedAccelerator() as device, Store(device, disk_bytes=64 * MiB) as store:
+        assert_reloads(store, offload_payload(store, 13 * MiB))
+        assert store.disk_bytes_written > 0
+        assert store.pinned_bytes == 16 * MiB
+
+
+def test_closing_fails_a_reload_that_is_still_on_disk():
+    with SimulatedAccelerator() as device:
+        with Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+            reload = store.start_reload(offload_payload(store, 256 * KiB))
+        assert reload.done()
+        with pytest.raises(OffloadError, match="closed"):
+            reload.wait()
+
+
+def test_the_link_is_measured_without_waiting():
+    with SimulatedAccelerator(progress=1) as device, Store(device, host_bytes=8 * MiB) as store:
+        for _ in range(4):
+            assert_reloads(store, offload_payload(store, 4 * MiB))
+        assert store.bytes_per_second == pytest.approx(device.link_bytes_per_second, rel=0.1)
+        assert store.busy_seconds_per_byte == device.host_syncs == 0
+
+
+def test_sources_and_buffers_are_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+            storage = payload(128 * KiB).untyped_storage()
+            parcel, source = store.start_offload(storage), weakref.ref(storage)
+            del storage
+            parcel.transfer.wait()
+            assert source() is None
+            for end in ("wait", "cancel", "synchronize"):
+                getattr(store.start_reload(parcel), end)()
+                assert device.used_bytes() == 0
+    finally:
+        gc.enable()
+
+
+def test_buffers_made_under_inference_mode_stay_writable():
+    with SimulatedAccelerator() as device, Store(device, host_bytes=16 * KiB) as store:
+        with torch.inference_mode():
+            offload_payload(store, 16 * KiB)
+        assert_reloads(store, offload_payload(store, 16 * KiB, 1), 1)
+
+
+async def test_awaiting_drives_a_reload_through_the_disk():
+    with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+        reload = store.start_reload(offload_payload(store, 128 * KiB))
+        syncs = device.host_syncs
+        await reload
+        assert device.host_syncs == syncs
+        assert reload.started_at <= reload.finished_at
+        assert_holds(reload)
