@@ -209,7 +209,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--disk-dir", metavar="DIR", help="where to put the spill file")
 
     add = parser.add_argument_group("training").add_argument
-    add("--steps", type=above(0, int), default=10, help=f"optimizer steps {default}")
+    add("--steps", type=above(0, int), default=8, help=f"optimizer steps {default}")
     add("--batch-size", type=above(0, int), default=2, help=f"sequences a step {default}")
     add("--length", type=above(1, int), default=256, help=f"tokens a sequence, at most {default}")
     add("--learning-rate", type=above(0, float), default=5e-5, help=f"of AdamW {default}")

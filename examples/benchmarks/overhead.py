@@ -35,8 +35,7 @@ class OpCounter(TorchDispatchMode):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # A round takes a fraction of a second, so there is time for many.
-    args = make_parser(__doc__, rounds=100).parse_args(argv)
+    args = make_parser(__doc__).parse_args(argv)
     size = replace(SIZE, layers=4) if args.tiny else SIZE
     build = partial(build_decoder, size)
     workload = build()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +79,9 @@ class Compiled(Method):
         """The compiler's own memory is not activation memory."""
         with self.start(workload) as runner:
             runner.step()
+        # Otherwise activations would move into the heap that the compiler freed, and never show in the peak.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     @contextlib.contextmanager
     def start(self, workload: Workload) -> Iterator[Runner]:

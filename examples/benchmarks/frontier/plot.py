@@ -28,7 +28,7 @@ _STYLES: dict[Family, dict[str, Any]] = {
 def draw(frontiers: Mapping[str, Frontier], path: Path) -> None:
     figure = Figure(figsize=(max(7.5, 4.2 * len(frontiers)), 4.4), layout="constrained")
     panels = figure.subplots(1, len(frontiers), squeeze=False)[0]
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes, (workload, frontier) in zip(panels, frontiers.items(), strict=True):
         _draw_panel(axes, frontier)
         axes.set_title(_TITLES[workload], fontsize=11)
@@ -36,7 +36,9 @@ def draw(frontiers: Mapping[str, Frontier], path: Path) -> None:
         legend.update(zip(labels, handles, strict=True))
     panels[0].set_ylabel("Step time over the plain step")
     columns = 4 if len(frontiers) > 2 else 2
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(
+        list(legend.values()), list(legend), loc="outside lower center", ncols=columns, frameon=False
+    )
     hardware = "; ".join(dict.fromkeys(frontier.hardware for frontier in frontiers.values()))
     figure.suptitle(f"Lower and further left is better. {hardware}", fontsize=9, color="dimgray")
     figure.savefig(path, dpi=130)
