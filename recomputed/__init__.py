@@ -1,0 +1,66 @@
+"""Train an unedited PyTorch model under a memory budget, with exact gradients."""
+
+from torch.utils.checkpoint import (
+    SAC_IGNORED_OPS,
+    CheckpointError,
+    CheckpointFunction,
+    CheckpointPolicy,
+    DefaultDeviceType,
+    check_backward_validity,
+    detach_variable,
+    get_device_states,
+    noop_context_fn,
+    set_checkpoint_debug_enabled,
+    set_checkpoint_early_stop,
+    set_device_states,
+)
+
+from recomputed._budget.budget import MemoryBudget
+from recomputed._errors import BudgetError
+from recomputed._ledger.tally import PrefetchEvent
+from recomputed._regions.checkpoint import checkpoint, checkpoint_sequential
+from recomputed._regions.selective import SelectiveCheckpointContext, create_selective_checkpoint_contexts
+from recomputed._regions.sessions import (
+    GraphExecGroup,
+    clear_recompute_session,
+    recompute_handle,
+    recompute_handle_collector_ctx,
+    recompute_session_ctx,
+)
+from recomputed._regions.state import create_recompute_contexts, get_recompute_state, is_recomputing
+from recomputed._report.report import Report
+from recomputed._scheduler import RecomputeScheduler
+from recomputed._step.step import SavedActivation
+
+__all__ = [
+    "SAC_IGNORED_OPS",
+    "BudgetError",
+    "CheckpointError",
+    "CheckpointFunction",
+    "CheckpointPolicy",
+    "DefaultDeviceType",
+    "GraphExecGroup",
+    "MemoryBudget",
+    "PrefetchEvent",
+    "RecomputeScheduler",
+    "Report",
+    "SavedActivation",
+    "SelectiveCheckpointContext",
+    "check_backward_validity",
+    "checkpoint",
+    "checkpoint_sequential",
+    "clear_recompute_session",
+    "create_recompute_contexts",
+    "create_selective_checkpoint_contexts",
+    "detach_variable",
+    "get_device_states",
+    "get_recompute_state",
+    "is_recomputing",
+    "noop_context_fn",
+    "recompute_handle",
+    "recompute_handle_collector_ctx",
+    "recompute_session_ctx",
+    "set_checkpoint_debug_enabled",
+    "set_checkpoint_early_stop",
+    "set_device_states",
+]

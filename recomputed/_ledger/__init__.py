@@ -1,0 +1,1 @@
+"""Holds values within the budget: admits, evicts, reloads and replays."""

@@ -1,0 +1,238 @@
+"""The things that the ledger keeps books on.
+
+    saved tensor --> Cell --> Value --> Recipe --> Value --> ...
+
+A `Cell` is one storage of the user's program, and a `Value` is its content between two writes. Saved tensors
+point at the cell, so they follow a write as they do in plain autograd. Recipes point at the value, so they
+do not.
+"""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+from offload import Device, Parcel, Transfer
+from recomputed._plan.trace import Action
+
+if TYPE_CHECKING:
+    from recomputed._ledger.streams import Fence
+
+
+class State(enum.IntEnum):
+    #: Not on the device. It may be in a tier, or have a recipe.
+    ABSENT = enum.auto()
+    #: The program can still reach the storage: evicting it would free nothing, and it may yet be written.
+    SHARED = enum.auto()
+    #: The ledger owns the storage, and counts it. So too in the next two states.
+    HELD = enum.auto()
+    LEAVING = enum.auto()
+    ARRIVING = enum.auto()
+    #: A weight that recipes read in place.
+    PARAMETER = enum.auto()
+
+
+ABSENT, SHARED, HELD, LEAVING, ARRIVING, PARAMETER = State
+
+_TRANSITIONS = {
+    ABSENT: (SHARED, HELD, ARRIVING, PARAMETER),
+    SHARED: (ABSENT, HELD),
+    HELD: (ABSENT, LEAVING),
+    LEAVING: (ABSENT, HELD),
+    ARRIVING: (ABSENT, HELD),
+    PARAMETER: (ABSENT,),
+}
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Geometry:
+        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+
+    @staticmethod
+    def of_bytes(nbytes: int, offset: int = 0) -> Geometry:
+        return Geometry(torch.uint8, (nbytes,), (1,), offset)
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        dtype, shape, stride, offset = self
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+    def byte_range(self) -> tuple[int, int]:
+        size = self.dtype.itemsize
+        if 0 in self.shape:
+            return self.offset * size, self.offset * size
+        last = sum((length - 1) * step for length, step in zip(self.shape, self.stride, strict=True))
+        return self.offset * size, (self.offset + last + 1) * size
+
+
+class Note:
+    """What is left of a value when its step is over, for the planner and the report. See `TracedValue`."""
+
+    first_use: int | None = None
+    last_use: int | None = None
+    held_from: int | None = None
+    saved_from: int | None = None
+    saved_last = 0
+    saved_until: int | None = None
+    #: The index of the note that stands for its recipe. That note has `seconds` and `inputs`.
+    maker: int | None = None
+    seconds = 0.0
+    inputs: tuple[int, ...] = ()
+    stopwatch: Any = None
+    timed = False
+    #: `None` for as long as the program holds it too.
+    fate: Action | None = None
+    #: What went to a tier, where that is less than the whole storage.
+    sent_bytes: int | None = None
+    outlived_forward = False
+    module = ""
+    scope: str | None = None
+
+    def __init__(self, index: int, label: object, nbytes: int) -> None:
+        self.index = index
+        self.label = label
+        self.nbytes = nbytes
+
+
+class Value:
+    # Defaults live on the class, because a step makes one of these for every op, and few get far.
+    state = ABSENT
+    storage: torch.UntypedStorage | None = None
+    parcel: Parcel | None = None
+    transfer: Transfer | None = None
+    #: Set only while it is saved or shared, because the cell points back.
+    cell: Cell | None = None
+    policy: CheckpointPolicy | None = None
+
+    #: The saved tensors that want it.
+    saves = 0
+    #: The values that are not on hand and would be rebuilt from it.
+    claims = 0
+    #: Whether it counts in its inputs' `claims`.
+    claiming = False
+    #: The reasons for its recipe to stay: being saved, or being an input of a recipe that stays.
+    refs = 0
+    #: Held although not saved, for as long as it has `refs`.
+    anchored = False
+    #: Work in progress that needs it on the device now.
+    locks = 0
+    #: Work in progress that will need it shortly.
+    awaited = 0
+    listed = False
+
+    #: How many recipes read it.
+    uses = 0
+    #: Whether it descends, through unsaved values only, from an unsaved value that was read twice.
+    on_trunk = False
+
+    #: Side-stream work that writes it, and that reads it.
+    written_by: Fence | None = None
+    read_by: Fence | None = None
+    made_on_side = False
+
+    #: For a parameter: the tensor, and the version that recipes expect of it.
+    parameter: tuple[torch.Tensor, int] | None = None
+
+    def __init__(self, note: Note, recipe: Recipe | None = None) -> None:
+        self.note = note
+        self.nbytes = note.nbytes
+        self.recipe = recipe
+
+    def move_to(self, state: State) -> None:
+        if state not in _TRANSITIONS[self.state]:
+            raise AssertionError(f"{self.note.label} cannot go from {self.state.name} to {state.name}")
+        self.state = state
+
+    @property
+    def on_hand(self) -> bool:
+        """Whether its bytes are safe with us, on the device or in a tier."""
+        return self.state > SHARED or self.parcel is not None
+
+
+class Snapshot(NamedTuple):
+    """A private copy of a range of a cell's bytes."""
+
+    value: Value
+    start: int
+    stop: int
+    epoch: int
+
+
+class Cell:
+    snapshot: Snapshot | None = None
+    #: An empty tensor that follows the storage's version counter.
+    witness: torch.Tensor | None = None
+    #: The geometry of its saved tensors, if they all have the same.
+    geometry: Geometry | None = None
+    #: A weight that is freed and gathered again between uses.
+    gathered = False
+
+    def __init__(self, storage: torch.UntypedStorage, value: Value, version: int) -> None:
+        self.storage = weakref.ref(storage)
+        self.value = value
+        self.version = version
+
+
+class Bench(Protocol):
+    """Where a replay gets its inputs and leaves its outputs."""
+
+    device: Device
+
+    def read(self, value: Value) -> torch.UntypedStorage: ...
+
+    def take(self, value: Value) -> torch.UntypedStorage:
+        """The bytes of `value`, in a storage that the replay may write."""
+
+    def wants(self, value: Value) -> bool: ...
+
+    def deliver(self, value: Value, storage: torch.UntypedStorage) -> None: ...
+
+
+class Recipe(ABC):
+    """A way to make values again from other values."""
+
+    #: Each once.
+    inputs: tuple[Value, ...]
+    #: Its `index` orders it after its inputs' recipes and before its outputs' readers.
+    note: Note
+    #: What a replay allocates at once.
+    nbytes: int
+    #: Whether it runs the user's code.
+    is_region = False
+    sets_global_random_state = False
+
+    @abstractmethod
+    def replay(self, bench: Bench) -> None: ...
+
+    def seconds_for(self, value: Value) -> float:
+        return self.note.seconds
+
+    def can_run_on_worker(self) -> bool:
+        """Whether a replay leaves alone all the state that threads share."""
+        return not self.sets_global_random_state
+
+    def site(self) -> object:
+        """What recipes from the same place in the program have in common."""
+        return None
+
+
+def make_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares the version counter of `tensor`, and none of its memory. Call it unobserved."""
+    witness = tensor.detach()
+    witness.data = witness.new_empty(0)
+    return witness
+
+
+def copy_bytes(device: Device, source: torch.UntypedStorage, start: int, stop: int) -> torch.UntypedStorage:
+    view = Geometry.of_bytes(stop - start, start).on(source)
+    return device.launch(torch.ops.aten.clone.default, (view,), {}).untyped_storage()  # type: ignore[no-any-return]

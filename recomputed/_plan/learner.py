@@ -1,0 +1,221 @@
+"""Remembers what past steps did, and has the plan ready for a step that does the same."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+
+from recomputed._ledger.values import Note
+from recomputed._plan.planner import make_plan
+from recomputed._plan.trace import Action, Link, Plan, Trace, TracedOp, TracedValue
+from recomputed._record.costs import REPLAY_SECONDS
+
+_log = logging.getLogger("recomputed")
+
+# The first step's times include warm-up, so an op's cost is the least of a few.
+_TIMED_STEPS = 3
+_MOST_PATTERNS = 4
+_MOST_PLANS = 32
+_MOST_NOTES = 1_000_000
+# Limits and sizes that drift are rounded to steps of this ratio, so that a plan can be used again.
+_GRAIN = 1.04
+_BACKWARD_RATIO = 2
+# Beyond this share of a step spent waiting, the link is trusted with less.
+_STALL_SHARE = 0.02
+_LEAST_TRUST = 0.2
+
+
+class Pattern:
+    """One sequence of ops, as first seen, and what has been learned about it since."""
+
+    def __init__(self, notes: list[Note], ticks: int) -> None:
+        self.notes = notes
+        self.ticks = ticks
+        self.timed_steps = 0
+        self.next: Pattern | None = None
+        self.link_trust = 0.8
+        self._link: Link | None = None
+        self._trace: Trace | None = None
+        self._plans: dict[int, Plan] = {}
+
+    def matches(self, notes: list[Note], ticks: int) -> bool:
+        return (
+            ticks == self.ticks
+            and len(notes) == len(self.notes)
+            and all(a.label is b.label for a, b in zip(notes, self.notes, strict=True))
+        )
+
+    def take_times(self, notes: list[Note]) -> None:
+        for own, note in zip(self.notes, notes, strict=True):
+            stopwatch, note.stopwatch = note.stopwatch, None
+            seconds = None if stopwatch is None else stopwatch.seconds()
+            if seconds is not None:
+                seconds = seconds * (own.nbytes or 1) / (note.nbytes or 1) + REPLAY_SECONDS
+                own.seconds = min(own.seconds, seconds) if own.timed else seconds
+                own.timed = True
+        self.timed_steps += 1
+        self._forget_plans()
+
+    def take_stalls(self, stall_seconds: float) -> None:
+        if self._trace is None or self._link is None or self.link_trust <= _LEAST_TRUST:
+            return
+        if stall_seconds > _STALL_SHARE * self._trace.seconds_at[-1]:
+            self.link_trust *= 0.75
+            self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._trace = self._link = None
+        self._plans.clear()
+
+    def plan(self, limit_bytes: int, link: Link | None) -> Plan:
+        if self._trace is None:
+            self._trace = make_trace(self.notes, self.ticks)
+            self._link = link and link._replace(bytes_per_second=link.bytes_per_second * self.link_trust)
+        plan = self._plans.get(limit_bytes)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            start = time.perf_counter()
+            plan = self._plans[limit_bytes] = make_plan(self._trace, limit_bytes, self._link)
+            _log.debug(
+                "planned %d values in %.3f s: peak %d bytes, %.3f s extra",
+                *(len(plan.actions), time.perf_counter() - start, plan.peak_bytes, plan.extra_seconds),
+            )
+        return plan
+
+
+class Follower:
+    """Takes a running step's notes, and checks them against the pattern that it was expected to repeat."""
+
+    def __init__(
+        self, pattern: Pattern | None, *, timing: bool, limit_bytes: int, drifts: bool, link: Link | None
+    ) -> None:
+        self.notes: list[Note] = []
+        #: `None` from the first note that differs.
+        self.pattern = pattern
+        self.timing = timing
+        self.predicted_peak_bytes: int | None = None
+        self._expected = pattern.notes if pattern else []
+        self._limit_bytes = limit_bytes
+        self._drifts = drifts
+        self._link = link
+        self._count = 0
+        self._actions: tuple[Action, ...] | None = None
+        self._scale = 0.0
+        self._changed_bytes = self._bytes_they_had = 0
+
+    def add(self, label: object, nbytes: int) -> Note:
+        index = self._count
+        self._count += 1
+        note = Note(index, label, nbytes)
+        if index < _MOST_NOTES:
+            self.notes.append(note)
+        if self.pattern is not None:
+            expected = self._expected[index] if index < len(self._expected) else None
+            if expected is None or expected.label is not label:
+                self.pattern = self._actions = self.predicted_peak_bytes = None
+                return note
+            note.seconds, note.module = expected.seconds, expected.module
+            if nbytes != expected.nbytes:
+                note.seconds *= nbytes / max(expected.nbytes, 1)
+                self._changed_bytes += nbytes
+                self._bytes_they_had += expected.nbytes
+        return note
+
+    def actions(self) -> tuple[Action, ...] | None:
+        """The plan for this step's sizes, as far as they are known."""
+        if self.pattern is None:
+            return None
+        scale = max(self._changed_bytes, 1) / max(self._bytes_they_had, 1)
+        if not self._scale / _GRAIN**2 <= scale <= self._scale * _GRAIN:
+            self._scale = scale
+            limit_bytes = self._limit_bytes
+            if (scale != 1 or self._drifts) and limit_bytes > 0:
+                limit_bytes = int(_GRAIN ** math.floor(math.log(limit_bytes / scale, _GRAIN)))
+            plan = self.pattern.plan(limit_bytes, self._link)
+            self._actions = plan.actions
+            self.predicted_peak_bytes = min(int(plan.peak_bytes * scale), self._limit_bytes)
+        return self._actions
+
+    def expected_uses(self, note: Note) -> tuple[float, float] | None:
+        """The ticks of the first and the last unpack, in the step that this one repeats."""
+        if self.pattern is None or not 0 <= note.index < len(self._expected):
+            return None
+        expected = self._expected[note.index]
+        if expected.first_use is None or expected.last_use is None:
+            return math.inf, math.inf
+        return expected.first_use, expected.last_use
+
+
+class Learner:
+    def __init__(self) -> None:
+        self._patterns: list[Pattern] = []
+        self._last: Pattern | None = None
+        self._misses = 0
+
+    def follow(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Follower:
+        expected = self._last and (self._last.next or self._last)
+        # Where no step repeats another, timing and planning would be wasted.
+        if self._misses > _TIMED_STEPS:
+            expected, timing = None, False
+        else:
+            timing = expected is None or expected.timed_steps < _TIMED_STEPS
+        return Follower(expected, timing=timing, limit_bytes=limit_bytes, drifts=drifts, link=link)
+
+    def learn(self, follower: Follower, ticks: int, stall_seconds: float) -> None:
+        notes = follower.notes
+        if not ticks or len(notes) >= _MOST_NOTES:
+            return
+        pattern = follower.pattern
+        followed = pattern is not None and ticks == pattern.ticks and len(notes) == len(pattern.notes)
+        if not followed:
+            pattern = next((known for known in self._patterns if known.matches(notes, ticks)), None)
+        self._misses = 0 if pattern else self._misses + 1
+        if pattern is None:
+            pattern = Pattern(notes, ticks)
+            self._patterns.append(pattern)
+            if len(self._patterns) > _MOST_PATTERNS:
+                forgotten = self._patterns.pop(0)
+                for known in self._patterns:
+                    known.next = None if known.next is forgotten else known.next
+        if follower.timing and pattern.timed_steps < _TIMED_STEPS:
+            pattern.take_times(notes)
+        elif followed:
+            pattern.take_stalls(stall_seconds)
+        if self._last is not None:
+            self._last.next = None if pattern is self._last else pattern
+        self._last = pattern
+
+
+def make_trace(notes: list[Note], ticks: int) -> Trace:
+    positions = {maker: i for i, maker in enumerate(sorted({n.maker for n in notes if n.maker is not None}))}
+    ops = tuple(TracedOp(notes[maker].seconds, notes[maker].inputs) for maker in positions)
+    values = tuple(
+        TracedValue(
+            nbytes=note.nbytes,
+            op=None if note.maker is None else positions[note.maker],
+            held_from=note.held_from,
+            saved_until=None if note.saved_from is None else min(note.saved_until or ticks + 1, ticks + 1),
+            first_use=note.first_use,
+        )
+        for note in notes
+    )
+    return Trace(ops, values, _seconds_at(notes, ticks))
+
+
+def _seconds_at(notes: list[Note], ticks: int) -> tuple[float, ...]:
+    """Spread the ops' times over the ticks. Backward is not recorded, so it is taken to mirror forward."""
+    lengths = [0.0] * (ticks + 1)
+    packed = unpacked = None
+    for note in notes:
+        if note.saved_from is not None:
+            packed, unpacked = note.saved_from, note.last_use
+        if packed is not None:
+            lengths[packed] += note.seconds
+        if unpacked is not None:
+            lengths[unpacked] += _BACKWARD_RATIO * note.seconds
+    seconds_at = [0.0]
+    for length in lengths:
+        seconds_at.append(seconds_at[-1] + length)
+    return tuple(seconds_at)

@@ -1,0 +1,1 @@
+"""Watches the forward pass, and notes how to make each value again."""

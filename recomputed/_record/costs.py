@@ -1,0 +1,43 @@
+"""A first guess at what an op costs, for use until it has been timed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from offload import Device
+
+#: The host's share of replaying one op.
+REPLAY_SECONDS = 1.5e-5
+
+_aten = torch.ops.aten
+_SAME_FLOPS_AS = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention,
+}
+
+
+def flop_formula(func: Any) -> Callable[..., int] | None:
+    """torch's formula for the op, if it has one that works on shapes."""
+    formula = flop_registry.get(_SAME_FLOPS_AS.get(func.overloadpacket, func.overloadpacket))
+    return inspect.unwrap(formula) if hasattr(formula, "__wrapped__") else None  # type: ignore[arg-type]
+
+
+def estimate_seconds(
+    device: Device,
+    flops: Callable[..., int] | None,
+    args: tuple[Any, ...],
+    outputs: list[torch.Tensor],
+) -> float:
+    moved_bytes = sum(t.nbytes for t in (*args, *outputs) if isinstance(t, torch.Tensor))
+    seconds = moved_bytes / device.bytes_per_second
+    if flops is not None:
+        shapes = [a.shape if isinstance(a, torch.Tensor) else a for a in args]
+        try:
+            seconds += flops(*shapes, out_shape=outputs[0].shape) / device.flops_per_second
+        except (AssertionError, TypeError, ValueError):  # A formula covers the usual overloads and ranks.
+            seconds *= 10
+    return seconds + REPLAY_SECONDS

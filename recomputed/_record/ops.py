@@ -1,0 +1,134 @@
+"""What the recorder needs to know about each op, worked out once from its schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from recomputed import _torch
+from recomputed._record.costs import flop_formula
+
+# These return an alias, and their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+# These write their running statistics, and their schemas do not all say so. In training the results do not
+# depend on those.
+_BATCH_NORMS = {
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+}
+_UNDECLARED_WRITES = {
+    *_BATCH_NORMS,
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+    "batch_norm_update_stats",
+}
+_STORAGE_CHANGES = {"resize_", "resize_as_", "set_"}
+# Of their first argument these read the shape, dtype and strides only.
+_SHAPE_READERS = {
+    *(f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{name}" for name in ("zeros", "ones", "full")),
+}
+_OVERWRITERS = {
+    *("bernoulli_", "normal_", "uniform_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_"),
+    *("copy_", "fill_", "zero_"),
+}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# The dropout state of cuDNN's recurrent nets is written as it is read, and lives outside any generator.
+_HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
+# On an accelerator these add up in an order that changes from run to run.
+_ATOMIC = {
+    *("index_add", "index_reduce", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"),
+    *("scatter", "scatter_add", "scatter_reduce", "cumsum", "bincount", "histc", "median", "nanmedian"),
+    *("kthvalue", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
+}
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
+
+
+class Op:
+    #: Touches no bytes.
+    is_view = False
+    #: Changes a tensor's geometry in place, and with it the version.
+    reshapes = False
+    #: Not one of torch's own, so it may write any argument.
+    is_foreign = True
+    is_collective = False
+    is_replayable = False
+    is_random = False
+    is_atomic = False
+    is_batch_norm = False
+    #: Its result may depend on backend settings.
+    has_backends = True
+    #: It writes its first argument, and nothing else.
+    is_in_place = False
+    ignores_first_bytes = False
+    overwrites_first = False
+    wraps_memory = False
+    flops: Callable[..., int] | None = None
+
+    def __init__(self, func: Any) -> None:
+        self.func = func
+        self.call = _torch.kernel_of(func)
+        self.positions: dict[str, int] = {}
+        self.written: tuple[str, ...] = ()
+        if isinstance(func, _torch.OpOverload):
+            self._read_schema(func)
+
+    def _read_schema(self, func: Any) -> None:
+        schema, tags = _torch.schema_of(func), func.tags
+        name = schema.name.partition("::")[2]
+        arguments = schema.arguments
+        self.positions = {argument.name: i for i, argument in enumerate(arguments)}
+        self.written = tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
+        self.is_collective = func.namespace in _COLLECTIVE_NAMESPACES
+        if func.namespace in ("prim", "profiler"):
+            self.is_view = True
+        if func.namespace != "aten":
+            return
+
+        self.is_foreign = False
+        self.wraps_memory = name == "lift_fresh"
+        self.reshapes = torch.Tag.inplace_view in tags and name not in _STORAGE_CHANGES
+        aliases = func.is_view and torch.Tag.maybe_aliasing_or_mutating not in tags
+        self.is_view = (aliases or name in _UNDECLARED_VIEWS) and not self.wraps_memory
+        self.is_in_place = (
+            self.written == (arguments[0].name,) and str(arguments[0].type) == "Tensor"
+            if arguments
+            else False
+        )
+        self.is_batch_norm = name in _BATCH_NORMS and "running_mean" in self.positions
+        if name in _UNDECLARED_WRITES and "running_mean" in self.positions:
+            self.written = ("running_mean", "running_var")
+        self.is_replayable = (
+            (self.is_in_place or self.is_batch_norm or not self.written)
+            and name not in _UNINITIALISED | _HIDDEN_STATE | _STORAGE_CHANGES
+            and torch.Tag.nondeterministic_bitwise not in tags
+        )
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_atomic = name.removesuffix("_") in _ATOMIC
+        self.has_backends = torch.Tag.pointwise not in tags and name not in ("_to_copy", "cat")
+        self.ignores_first_bytes = name in _SHAPE_READERS
+        self.overwrites_first = name in _OVERWRITERS
+        self.flops = flop_formula(func)
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
+        position = self.positions.get(name)
+        return args[position] if position is not None and position < len(args) else kwargs.get(name, default)
+
+    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call uses random numbers. Attention is tagged as random with or without dropout."""
+        return "dropout_p" not in self.positions or bool(self.argument("dropout_p", args, kwargs))
+
+    def __str__(self) -> str:
+        return str(self.func)
+
+
+# By identity, because hashing an op runs Python. An `Op` keeps its function alive.
+OPS: dict[int, Op] = {}
+
+
+def describe(func: Any) -> Op:
+    return OPS.get(id(func)) or OPS.setdefault(id(func), Op(func))

@@ -1,0 +1,65 @@
+"""Repeats a random op's draw."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.checkpoint import CheckpointError
+
+from recomputed import _torch
+
+_T = TypeVar("_T")
+
+
+class _Turns:
+    """Keeps recording threads from drawing between each other's look at a generator and their draw."""
+
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_Turns, "lock", threading.RLock()))
+
+
+class Draw(NamedTuple):
+    generator: torch.Generator
+    before: torch.Tensor
+    after: torch.Tensor
+
+    def repeat_privately(self, run: Callable[[torch.Generator], _T], op: object) -> _T:
+        return self._repeat(torch.Generator(self.generator.device), run, op)
+
+    def repeat_in_place(self, run: Callable[[torch.Generator], _T], op: object) -> _T:
+        """For an op that takes no generator."""
+        with _Turns.lock:
+            now = self.generator.get_state()
+            try:
+                return self._repeat(self.generator, run, op)
+            finally:
+                self.generator.set_state(now)
+
+    def _repeat(self, generator: torch.Generator, run: Callable[[torch.Generator], _T], op: object) -> _T:
+        generator.set_state(self.before)
+        result = run(generator)
+        with _torch.unobserved():
+            if not torch.equal(generator.get_state(), self.after):
+                raise CheckpointError(
+                    f"{op} cannot be replayed exactly: another thread drew from the same generator while "
+                    "it ran. Give that thread a torch.Generator of its own."
+                )
+        return result
+
+
+def watch_draw(generator: torch.Generator, run: Callable[[], Any]) -> tuple[Any, Draw]:
+    with _Turns.lock:
+        before = generator.get_state()
+        try:
+            result = run()
+        except torch.OutOfMemoryError:
+            generator.set_state(before)
+            raise
+        return result, Draw(generator, before, generator.get_state())

@@ -1,0 +1,1 @@
+"""Checkpoint regions, their handles, and the sessions that keep their results."""

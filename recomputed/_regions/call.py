@@ -1,0 +1,253 @@
+"""One call of a checkpointed function, and how to run it again."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.checkpoint import CheckpointError
+
+from recomputed import _torch
+from recomputed._regions.debug import OpLog
+from recomputed._regions.environment import Environment, initialized_accelerator
+from recomputed._regions.inputs import Arguments
+from recomputed._regions.modules import ModuleStates
+from recomputed._regions.sessions import Active, begin_replay_context
+from recomputed._regions.state import create_recompute_contexts
+from recomputed._step.saved import Kept, Packed, check_version, unpack
+
+ContextFn = Callable[
+    [], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    preserve_rng_state: bool
+    context_fn: ContextFn
+    checks_metadata: bool
+    debug: bool
+    early_stop: bool
+    respects_hooks: bool
+
+
+class Surroundings(NamedTuple):
+    """What the running region tells the regions and selective contexts inside it."""
+
+    environment: Environment
+    #: The user's saved-tensor hooks around the outermost region.
+    users_hooks: _torch.Hooks | None
+    respects_hooks: bool
+
+
+surroundings: contextvars.ContextVar[Surroundings | None] = contextvars.ContextVar("around", default=None)
+
+
+class _Seen(NamedTuple):
+    """A saved tensor, as the forward had it."""
+
+    metadata: dict[str, Any] | None
+    #: To tell whether a replay has got the very same tensor from a closure, and whether that has changed.
+    owner: weakref.ref[torch.Tensor]
+    version: int
+
+
+class _EnoughSaved(BaseException):
+    """Not an `Exception`, so that the user's handlers let it pass."""
+
+
+class Call:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        leaves: list[Any],
+        options: Options,
+        users_hooks: _torch.Hooks | None,
+    ) -> None:
+        outer = surroundings.get()
+        self._function = function
+        self._arguments = arguments
+        self._options = options
+        self._environment = Environment(
+            leaves, preserve_rng_state=options.preserve_rng_state, outer=outer and outer.environment
+        )
+        users_hooks = users_hooks or (outer and outer.users_hooks)
+        self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks)
+        self._modules = ModuleStates(function, leaves)
+        self._parameters = [Kept(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+        self._context = contextvars.copy_context()
+        self._log = OpLog() if options.debug else None
+        self._replay_contexts: tuple[contextlib.AbstractContextManager[Any], ...] = ()
+        self.seen: list[_Seen] = []
+        self.finished = False
+        #: Whether the function runs a backward of its own.
+        self.takes_gradients = False
+        #: Why it cannot be replayed.
+        self.obstacle: CheckpointError | None = None
+        #: Whether the forward saved the inputs of the regions inside it, as a replay does.
+        self.saved_inner_inputs = True
+
+    def run_forward(self, args: Sequence[Any], kwargs: dict[str, Any], pack: Callable[..., Any]) -> Any:
+        own_forward, own_replay = create_recompute_contexts()
+        users_forward, users_replay = self._options.context_fn()
+        self._replay_contexts = (own_replay, users_replay)
+        returned = False
+        with contextlib.ExitStack() as stack:
+            stack.callback(surroundings.reset, surroundings.set(self._surroundings))
+            stack.enter_context(own_forward)
+            stack.enter_context(self._modules.watching())
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+            stack.enter_context(users_forward)
+            stack.enter_context(self._log or contextlib.nullcontext())
+            result = self._function(*args, **kwargs)
+            returned = True
+        if not returned:
+            raise RuntimeError(
+                "The forward context of context_fn swallowed an exception, so checkpoint() has no result. "
+                "Let the exception pass."
+            )
+        if (
+            self._options.preserve_rng_state
+            and not self._environment.accelerator
+            and initialized_accelerator()
+        ):
+            raise RuntimeError(
+                "A device was first initialized inside a checkpoint region, so its random state before the "
+                "region is unknown. Use the device once before, or pass preserve_rng_state=False."
+            )
+        self.finished = True
+        return result
+
+    def note_saved(self, tensor: torch.Tensor) -> int:
+        """Return its position among the region's saved tensors."""
+        metadata = _metadata(tensor) if self._options.checks_metadata else None
+        owner = weakref.ref(_torch.base_or_self(tensor))
+        self.seen.append(_Seen(metadata, owner, _torch.version_of(tensor)))
+        return len(self.seen) - 1
+
+    def replay(
+        self,
+        inputs: list[torch.Tensor],
+        writable: Sequence[bool],
+        receive: Callable[[int, torch.Tensor], None],
+        last_needed: int,
+        session: Active | None,
+    ) -> None:
+        """Run the function again, and pass each tensor that it saves to `receive`. Empties `inputs`."""
+        if self.obstacle is not None:
+            raise CheckpointError(*self.obstacle.args)
+        for parameter in self._parameters:
+            parameter.unpack("An input of a checkpoint region")
+        stops = self._options.early_stop or not self.finished
+        hooks = ReplayHooks(self, receive, last_needed if stops else None)
+        log = OpLog() if self._log else None
+        try:
+            self._context.copy().run(self._run_again, inputs, writable, hooks, log, session)
+        finally:
+            hooks.detach()
+        problems = hooks.problems
+        if hooks.count != len(self.seen) and not hooks.stopped:
+            problems.insert(
+                0, f"The forward saved {len(self.seen)} tensors, and the replay saved {hooks.count}."
+            )
+        if problems:
+            raise CheckpointError(self._explain(problems, log))
+
+    def _run_again(
+        self,
+        inputs: list[torch.Tensor],
+        writable: Sequence[bool],
+        hooks: ReplayHooks,
+        log: OpLog | None,
+        session: Active | None,
+    ) -> None:
+        begin_replay_context(session)
+        surroundings.set(self._surroundings._replace(users_hooks=None))
+        with contextlib.ExitStack() as stack:
+            self._environment.apply(stack)
+            self._modules.apply(stack)
+            args, kwargs = self._arguments.join(inputs, writable)
+            inputs.clear()
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(hooks.pack, unpack))
+            for context in (*self._replay_contexts, log or contextlib.nullcontext()):
+                stack.enter_context(context)
+            with contextlib.suppress(_EnoughSaved):
+                _call_uncompiled(self._function, args, kwargs)
+
+    def _explain(self, problems: list[str], log: OpLog | None) -> str:
+        lines = ["The replay of a checkpoint region saved different tensors than its forward.", *problems]
+        if self._log is not None and log is not None:
+            lines += ["Ops of the forward:", *self._log.lines, "Ops of the replay:", *log.lines]
+            return "\n".join([*lines, "Make the function do the same both times."])
+        return "\n".join(
+            [*lines, "Make the function do the same both times. debug=True lists the ops of each."]
+        )
+
+
+@_torch.never_compiled
+def _call_uncompiled(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+    function(*args, **kwargs)
+
+
+class _NotKept:
+    def unpack(self) -> torch.Tensor:
+        raise CheckpointError(
+            "The replay of a checkpoint region took gradients, and its forward did not. "
+            "Make the function do the same both times."
+        )
+
+
+_NOT_KEPT = _NotKept()
+
+
+class ReplayHooks:
+    def __init__(
+        self, call: Call, receive: Callable[[int, torch.Tensor], None], last_needed: int | None
+    ) -> None:
+        self._seen = call.seen
+        self._receive: Callable[[int, torch.Tensor], None] | None = receive
+        self._last_needed = last_needed
+        self.saves_inner_inputs = call.saved_inner_inputs
+        self._keeps_graph = call.takes_gradients
+        self.count = 0
+        self.stopped = False
+        self.problems: list[str] = []
+
+    def detach(self) -> None:
+        self._receive = None
+
+    @_torch.never_compiled
+    def pack(self, tensor: torch.Tensor) -> Packed:
+        position = self.count
+        self.count += 1
+        if position < len(self._seen) and self._receive is not None and self._matches(position, tensor):
+            self._receive(position, tensor)
+        if self._last_needed is not None and self._last_needed <= position < len(self._seen):
+            self.stopped = True
+            raise _EnoughSaved
+        # The replay's own graph would keep every tensor alive until its end, and is rarely of any use.
+        return Kept(tensor) if self._keeps_graph else _NOT_KEPT
+
+    def _matches(self, position: int, tensor: torch.Tensor) -> bool:
+        expected, owner, version = self._seen[position]
+        if owner() is _torch.base_or_self(tensor) and not tensor.is_nested:
+            check_version(tensor, version, tuple(tensor.shape))
+        if expected is None or (actual := _metadata(tensor)) == expected:
+            return True
+        self.problems += [
+            f"Saved tensor {position}: {key} was {expected[key]}, and in the replay is {actual[key]}."
+            for key in expected
+            if expected[key] != actual[key]
+        ]
+        return False
+
+
+def _metadata(tensor: torch.Tensor) -> dict[str, Any]:
+    shape = "nested" if tensor.is_nested else tuple(tensor.shape)
+    return {"shape": shape, "dtype": tensor.dtype, "device": tensor.device}

@@ -1,0 +1,194 @@
+"""Shows a replay the modules as its forward found them, and leaves the real ones untouched.
+
+So BatchNorm counts once, spectral norm starts from the same vectors, and a later `eval()` changes nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.checkpoint import CheckpointError
+
+from recomputed import _torch
+
+_HOOK_KEY = -0x7EC0
+# Small buffers are always copied, since BatchNorm writes its own without changing their versions.
+_SMALL_BYTES = 256 * 1024
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+_watchers: contextvars.ContextVar[tuple[ModuleStates, ...]] = contextvars.ContextVar("watchers", default=())
+#: Modules whose large buffers a forward has left alone, such as masks and frozen weights.
+_constant: weakref.WeakSet[Module] = weakref.WeakSet()
+_has_compiled_part: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
+
+
+class _State:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.training = module.training
+        self.parameters = {
+            name: (parameter, parameter.requires_grad)
+            for name, parameter in _torch.own_parameters(module).items()
+            if type(parameter) in _PLAIN
+        }
+        self.buffers = dict(_torch.own_buffers(module))
+        self.copies: dict[str, torch.Tensor] = {}
+        self.versions: dict[str, int] = {}
+        for name, buffer in self.buffers.items():
+            if buffer is not None and _torch.is_ordinary(buffer) and not buffer.requires_grad:
+                if buffer.nbytes > _SMALL_BYTES:
+                    self.versions[name] = _torch.version_of(buffer)
+                if buffer.nbytes <= _SMALL_BYTES or module not in _constant:
+                    with _torch.unobserved():
+                        self.copies[name] = buffer.clone()
+
+    def end_forward(self) -> None:
+        written = [name for name, at in self.versions.items() if _torch.version_of(self.buffers[name]) != at]
+        for name in list(self.versions):
+            if name not in written:
+                self.copies.pop(name, None)
+            elif name in self.copies:
+                del self.versions[name]
+        if written:
+            _constant.discard(self.module)
+        elif self.versions:
+            _constant.add(self.module)
+        self.versions.update((name, _torch.version_of(p)) for name, (p, _) in self.parameters.items())
+
+    def apply(self, undo: contextlib.ExitStack) -> None:
+        module = self.module
+        self._check_versions()
+        if module.training != self.training:
+            undo.callback(setattr, module, "training", module.training)
+            module.training = self.training
+        parameters, buffers = _torch.own_parameters(module), _torch.own_buffers(module)
+        for name, (parameter, requires_grad) in self.parameters.items():
+            if parameters.get(name) is not parameter and type(parameters.get(name)) in _PLAIN:
+                undo.callback(parameters.__setitem__, name, parameters[name])
+                parameters[name] = parameter
+            if parameter.requires_grad != requires_grad and parameter.is_leaf:
+                undo.callback(parameter.requires_grad_, not requires_grad)
+                parameter.requires_grad_(requires_grad)
+        if self.buffers:
+            undo.callback(buffers.update, dict(buffers))
+            with _torch.unobserved():
+                buffers.update(self.buffers, **{name: copy.clone() for name, copy in self.copies.items()})
+
+    def _check_versions(self) -> None:
+        for name, version in self.versions.items():
+            tensor = self.parameters[name][0] if name in self.parameters else self.buffers[name]
+            if _torch.version_of(tensor) != version:
+                raise CheckpointError(
+                    f"{type(self.module).__name__}.{name} has been modified by an inplace operation since a "
+                    "checkpoint region read it, so its replay would differ. Update it after backward."
+                )
+
+
+class ModuleStates:
+    def __init__(self, function: object, arguments: Iterable[object]) -> None:
+        self._states: dict[int, _State] = {}
+        wrapped = list(_unwrap(function))
+        roots = [m for m in (*wrapped, *arguments, *_captured(wrapped)) if isinstance(m, Module)]
+        # Compiled code calls no hooks, and warns about them. Its modules are found by looking instead.
+        self._hooked = not any(map(_torch.is_compiled_function, wrapped)) and not any(
+            map(_is_compiled, roots)
+        )
+        if self._hooked:
+            # A bound method, such as `forward`, is called without hooks.
+            self._found = [module for module in wrapped if isinstance(module, Module)]
+        else:
+            self._found = [module for root in roots for module in root.modules()]
+
+    def note(self, module: Module) -> None:
+        if id(module) not in self._states:
+            self._states[id(module)] = _State(module)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        watchers = (*_watchers.get(), self)
+        token = _watchers.set(watchers)
+        try:
+            for module in self._found:
+                _note_call(module, ())
+            with _hook.installed() if self._hooked else contextlib.nullcontext():
+                yield
+        finally:
+            _watchers.reset(token)
+        for state in self._states.values():
+            state.end_forward()
+
+    def apply(self, undo: contextlib.ExitStack) -> None:
+        """Call it in a throwaway copy of the context."""
+        _watchers.set(())
+        if self._hooked:
+            # A compiled function further in has a guard on the hooks that its forward ran under.
+            undo.enter_context(_hook.installed())
+        for state in self._states.values():
+            state.apply(undo)
+
+
+def _note_call(module: Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for watcher in _watchers.get():
+            watcher.note(module)
+
+
+class _GlobalHook:
+    def __init__(self) -> None:
+        self._users: set[object] = set()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        user, hooks = object(), _torch.global_forward_pre_hooks()
+        try:
+            with self._lock:
+                self._users.add(user)
+                hooks[_HOOK_KEY] = _note_call
+            yield
+        finally:
+            with self._lock:
+                self._users.discard(user)
+                if not self._users:
+                    hooks.pop(_HOOK_KEY, None)
+
+
+_hook = _GlobalHook()
+
+
+def _unwrap(function: object) -> Iterator[object]:
+    """`function`, and the callables and objects that it is a thin layer over."""
+    while function is not None:
+        yield function
+        if isinstance(function, Module):
+            return
+        if isinstance(function, functools.partial):
+            yield from function.args
+            function = function.func
+        else:
+            owner = getattr(function, "__self__", None)
+            function = getattr(function, "__wrapped__", None) if owner is None else owner
+
+
+def _captured(callables: Iterable[object]) -> Iterator[object]:
+    for function in callables:
+        code = None if isinstance(function, Module) else getattr(function, "__code__", None)
+        if code is not None:
+            for cell in getattr(function, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):
+                    yield cell.cell_contents
+            yield from map(getattr(function, "__globals__", {}).get, code.co_names)
+
+
+def _is_compiled(root: Module) -> bool:
+    if root not in _has_compiled_part:
+        _has_compiled_part[root] = any(map(_torch.is_compiled_module, root.modules()))
+    return _has_compiled_part[root]

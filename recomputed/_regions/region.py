@@ -1,0 +1,126 @@
+"""A region that always replays: it keeps its inputs, and none of the tensors that it saves."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from recomputed import _torch
+from recomputed._regions.call import Call
+from recomputed._regions.inputs import HeldInput, aliasing_error, copy_of
+from recomputed._regions.sessions import Active, Session, activated, session_for_unpack
+from recomputed._step.caller import current_caller
+from recomputed._step.saved import Kept, Packed, Saved
+
+
+class Slot:
+    """What autograd holds for a tensor saved in a region. The region lives for as long as any of these."""
+
+    __slots__ = ("__weakref__", "region", "results", "saved")
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.results: dict[Session, Packed] = {}
+        #: The tensor itself, while a scheduler has it.
+        self.saved: Saved | Kept | None = None
+
+    def unpack(self) -> torch.Tensor:
+        call = self.region.call
+        call.takes_gradients |= not call.finished
+        return self.region.unpack(self)
+
+
+class Region:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.sessions: set[Session] = set()
+        self._slots: list[weakref.ref[Slot]] = []
+        self._inputs: Sequence[HeldInput] = ()
+        self._keep: Callable[[torch.Tensor], Packed] = Kept
+        self._replaying = threading.RLock()
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        hooks: _torch.Hooks | None,
+    ) -> Any:
+        inputs = self._inputs = [HeldInput(tensor, hooks) for tensor in tensors]
+        result = self.call.run_forward(args, kwargs, self.pack)
+        for held, tensor in zip(inputs, tensors, strict=True):
+            held.end_forward(tensor)
+        if any(held.written for held in inputs):
+            self.call.obstacle = aliasing_error(tensors, [held.written for held in inputs])
+        return result
+
+    @_torch.never_compiled
+    def pack(self, tensor: torch.Tensor) -> Slot:
+        self.call.note_saved(tensor)
+        slot = Slot(self)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def unpack(self, slot: Slot) -> torch.Tensor:
+        with session_for_unpack() as active:
+            session = active.session
+            if session not in self.sessions or session.open_contexts:
+                session.join(self)
+            if session not in slot.results:
+                replay = functools.partial(self._replay_for, slot, active)
+                caller = current_caller()
+                replay() if caller is None else caller.call(replay)
+            if not active.retains:
+                return slot.results.pop(session).unpack()
+            tensor = slot.results[session].unpack()
+        # A custom node's kernels may overwrite what they are given, as Inductor's do.
+        node = _torch.running_node()
+        return copy_of(tensor) if node is not None and _torch.is_custom_node(node) else tensor
+
+    def replay_into(self, session: Session) -> None:
+        with self._replaying:
+            if not any(session in slot.results for slot in self._live_slots()):
+                self._replay(Active(session, retains=True))
+
+    def forget(self, session: Session) -> None:
+        for slot in self._live_slots():
+            slot.results.pop(session, None)
+
+    def _live_slots(self) -> list[Slot]:
+        return [slot for reference in self._slots if (slot := reference()) is not None]
+
+    def _replay_for(self, slot: Slot, active: Active) -> None:
+        with self._replaying:
+            if active.session not in slot.results:
+                self._replay(active)
+
+    def _replay(self, active: Active) -> None:
+        session = active.session
+        needed = {
+            position: slot
+            for position, reference in enumerate(self._slots)
+            if (slot := reference()) is not None and session not in slot.results
+        }
+        if not needed:
+            return
+        results: dict[Slot, Packed] = {}
+
+        def receive(position: int, tensor: torch.Tensor) -> None:
+            if position in needed:
+                results[needed[position]] = self._keep(tensor)
+
+        # The inputs may be the saved tensors of an outer region, which this session then replays too.
+        with activated(active), torch.profiler.record_function("recomputed::replay region"):
+            inputs, writable = self._get_inputs()
+            self.call.replay(inputs, writable, receive, max(needed), active)
+        for slot, result in results.items():
+            slot.results[session] = result
+
+    def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
+        writable = [held.written or not self.call.finished for held in self._inputs]
+        return [held.get() for held in self._inputs], writable

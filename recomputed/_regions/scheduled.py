@@ -1,0 +1,236 @@
+"""A region under a scheduler: a permission to replay, used only for what no recorded op can rebuild.
+
+Its saved tensors go to the ledger like any others. Those without an op recipe get the region as their
+recipe, and private copies of the region's inputs are that recipe's inputs.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from recomputed import _torch
+from recomputed._ledger.lineage import missing_ancestry
+from recomputed._ledger.restore import restore_ahead
+from recomputed._ledger.values import ABSENT, HELD, SHARED, Bench, Cell, Geometry, Recipe, Value
+from recomputed._record.recipe import Operand
+from recomputed._record.tape import REGION
+from recomputed._regions.call import Call
+from recomputed._regions.inputs import aliasing_error, copy_of
+from recomputed._regions.region import Region, Slot
+from recomputed._regions.sessions import Session, explicit_session
+from recomputed._step.saved import Kept, Saved
+from recomputed._step.step import Step
+
+# Until it has been timed, a region is taken to do this much arithmetic for each byte that it saves.
+_FLOPS_PER_BYTE = 200
+
+
+class RegionRecipe(Recipe):
+    is_region = True
+    sets_global_random_state = True
+
+    def __init__(self, call: Call, operands: list[Operand | Kept]) -> None:
+        self._call = call
+        self._operands = operands
+        self.inputs = tuple(dict.fromkeys(o.value for o in operands if isinstance(o, Operand) and o.value))
+        self.nbytes = sum(value.nbytes for value in self.inputs)
+        self.saved_bytes = 0
+        #: For each position among the saved tensors, the cell's value that has this recipe.
+        self.outputs: dict[int, weakref.ref[Value]] = {}
+        #: The position that a replay has to reach before that value has had its last write.
+        self.complete_at: dict[int, int] = {}
+
+    def seconds_for(self, value: Value) -> float:
+        return self.note.seconds * value.nbytes / max(self.saved_bytes, 1)
+
+    def replay(self, bench: Bench) -> None:
+        wanted = {
+            position: value
+            for position, reference in self.outputs.items()
+            if (value := reference()) is not None and value.recipe is self and bench.wants(value)
+        }
+        delivered: set[Value] = set()
+
+        def receive(position: int, tensor: torch.Tensor) -> None:
+            value = wanted.get(position)
+            if value is not None and value not in delivered and bench.wants(value):
+                delivered.add(value)
+                with _torch.unobserved():
+                    bench.deliver(value, tensor.untyped_storage())
+
+        # Only the first position of each is needed, as a later one is the same storage again.
+        first = {value: position for position, value in reversed(wanted.items())}
+        last_needed = max((self.complete_at[position] for position in first.values()), default=0)
+        self._call.replay(self._copy_inputs(bench), [True] * len(self._operands), receive, last_needed, None)
+
+    def _copy_inputs(self, bench: Bench) -> list[torch.Tensor]:
+        # The function may write them, and may save them, which makes them other values' storages.
+        storages = {value: bench.take(value) for value in self.inputs}
+        return [
+            operand.unpack("An input of a checkpoint region")
+            if isinstance(operand, Kept)
+            else operand.geometry.on(storages[operand.value])  # type: ignore[index]
+            for operand in self._operands
+        ]
+
+
+class ScheduledRegion(Region):
+    feeds_ledger = True
+
+    def __init__(self, call: Call, step: Step) -> None:
+        super().__init__(call)
+        call.saved_inner_inputs = False
+        self._step = step
+        self._recipe: RegionRecipe | None = None
+        self._positions: dict[Cell, list[int]] = {}
+        #: Inputs of which only a part was copied, so that a replay would not make their storages.
+        self._partial: set[Cell] = set()
+        #: Set when it has to replay like a region on its own.
+        self._saved_inputs: list[Saved | Kept] | None = None
+        self._restored: dict[Session, list[weakref.ref[Value]]] = {}
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        hooks: _torch.Hooks | None,
+    ) -> Any:
+        tape = self._step.tape
+        guards = [Kept(tensor) for tensor in tensors]
+        operands = list(map(self._copy_input, tensors))
+        note = tape.new_note(REGION, 0)
+        complete = [operand for operand in operands if operand is not None]
+        if len(complete) == len(operands):
+            self._recipe = RegionRecipe(self.call, complete)
+            tape.attach(self._recipe, note)
+        outer, lockstep_events, known_seconds = tape.region, tape.lockstep_events, note.seconds
+        stopwatch = tape.device.start_stopwatch() if tape.follower.timing else None
+        tape.region = self if self._recipe else None
+        try:
+            result = self.call.run_forward(args, kwargs, self.pack)
+        finally:
+            tape.region = outer
+            self._positions.clear()
+            self._partial.clear()
+        if stopwatch is not None:
+            stopwatch.stop()
+            note.stopwatch = stopwatch
+        note.seconds = known_seconds or note.seconds
+        if any(guard.is_stale for guard in guards):
+            self.call.obstacle = aliasing_error(tensors, [guard.is_stale for guard in guards])
+        if self._recipe is not None and tape.lockstep_events != lockstep_events:
+            self._always_replay(complete)
+        self._step.runtime.run(self._drop_unused_copies)
+        return result
+
+    def _copy_input(self, tensor: torch.Tensor) -> Operand | Kept | None:
+        tape = self._step.tape
+        cell = tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
+        if cell is None or isinstance(_torch.base_or_self(tensor), torch.nn.Parameter):
+            return Kept(tensor)
+        operand = tape.snapshot(cell, Geometry.of(tensor))
+        if operand is not None and operand.value is not None and operand.value.nbytes != cell.value.nbytes:
+            self._partial.add(cell)
+        return operand
+
+    def _drop_unused_copies(self) -> None:
+        recipe, self._recipe = self._recipe, None
+        for value in recipe.inputs if recipe else ():
+            self._step.ledger.unanchor_if_unused(value)
+
+    def _always_replay(self, operands: list[Operand | Kept]) -> None:
+        """Collectives must run in one order on all ranks, so no rank's memory may decide on this replay."""
+        step = self._step
+        self._saved_inputs = [
+            operand if isinstance(operand, Kept) else step.save_value(operand.value, operand.geometry)  # type: ignore[arg-type]
+            for operand in operands
+        ]
+        self._keep = step.pack
+        for slot in self._live_slots():
+            slot.saved = None
+        assert self._recipe is not None
+        step.runtime.run(self._withdraw_recipe, self._recipe)
+
+    def _withdraw_recipe(self, recipe: RegionRecipe) -> None:
+        for reference in recipe.outputs.values():
+            value = reference()
+            if value is not None and value.recipe is recipe and (value.state is SHARED or value.on_hand):
+                self._step.books.set_recipe(value, None)
+
+    @_torch.never_compiled
+    def pack(self, tensor: torch.Tensor) -> Slot:
+        slot = super().pack(tensor)
+        saved = slot.saved = self._step.pack(tensor)
+        if isinstance(saved, Saved) and self._recipe is not None and saved.cell not in self._partial:
+            position = len(self._slots) - 1
+            self._positions.setdefault(saved.cell, []).append(position)
+            self._adopt(saved.cell, position)
+        return slot
+
+    def adopt(self, cell: Cell) -> None:
+        if cell in self._positions:
+            self._adopt(cell, len(self._slots))
+
+    def _adopt(self, cell: Cell, complete_at: int) -> None:
+        value, recipe = cell.value, self._recipe
+        if recipe is None or value.recipe is not None or value.state is not SHARED or value.uses:
+            return
+        position = self._positions[cell][0]
+        if position not in recipe.outputs:
+            recipe.saved_bytes += value.nbytes
+            if self._step.follower.pattern is None:
+                recipe.note.seconds = (
+                    recipe.saved_bytes * _FLOPS_PER_BYTE / self._step.tape.device.flops_per_second
+                )
+        recipe.outputs[position] = weakref.ref(value)
+        recipe.complete_at[position] = complete_at
+        value.note.maker = recipe.note.index
+        self._step.runtime.run(self._step.books.set_recipe, value, recipe)
+
+    def unpack(self, slot: Slot) -> torch.Tensor:
+        if slot.saved is None:
+            return super().unpack(slot)
+        active = explicit_session()
+        if active is not None and active.session.id is not None:
+            active.session.join(self)
+        return slot.saved.unpack()
+
+    def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
+        assert self._saved_inputs is not None
+        inputs = [copy_of(s.unpack()) if isinstance(s, Saved) else s.unpack() for s in self._saved_inputs]
+        return inputs, [True] * len(inputs)
+
+    def replay_into(self, session: Session) -> None:
+        if self._saved_inputs is not None:
+            super().replay_into(session)
+        elif self._step.is_valid:
+            self._step.runtime.run(self._restore, self._restored.setdefault(session, []))
+
+    def _restore(self, restored: list[weakref.ref[Value]]) -> None:
+        step = self._step
+        step.end_recording()
+        values = [slot.saved.cell.value for slot in self._live_slots() if isinstance(slot.saved, Saved)]
+        absent = [value for value in reversed(values) if value.state is ABSENT]
+        restored += map(weakref.ref, absent)
+        for value in absent:
+            if value.state is ABSENT and value.saves and value.nbytes <= step.ledger.room_bytes:
+                restore_ahead(step.ledger, value)
+        step.books.streams.wait_for_side()
+
+    def forget(self, session: Session) -> None:
+        super().forget(session)
+        restored = self._restored.pop(session, None)
+        if restored and self._step.is_valid:
+            self._step.runtime.run(self._evict, restored)
+
+    def _evict(self, restored: list[weakref.ref[Value]]) -> None:
+        books = self._step.books
+        for value in filter(None, (reference() for reference in reversed(restored))):
+            if value.state is HELD and (value.parcel is not None or missing_ancestry(value) is not None):
+                books.free(value)
+                books.settle(value)

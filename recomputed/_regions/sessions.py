@@ -1,0 +1,266 @@
+"""Sessions own the results of replays, and say for how long they are kept.
+
+Every unpack has one: the user's, a `GraphExecGroup`'s, or else one that lasts for the backward call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch.utils.checkpoint
+from torch.utils.checkpoint import CheckpointError
+
+from recomputed import _torch
+
+_Id = TypeVar("_Id", bound=Hashable)
+
+SESSION_KEY = "recomputed.session"
+
+
+class Replayable(Protocol):
+    sessions: set[Session]
+
+    def replay_into(self, session: Session) -> None: ...
+
+    def forget(self, session: Session) -> None: ...
+
+
+class Session:
+    def __init__(self, session_id: Hashable = None) -> None:
+        #: `None` for one that the user did not ask for.
+        self.id = session_id
+        self.open_contexts = 0
+        self.regions: weakref.WeakSet[Replayable] = weakref.WeakSet()
+
+    def join(self, region: Replayable) -> None:
+        with _lock:
+            self.check_rivals(region)
+            self.regions.add(region)
+            region.sessions.add(self)
+
+    def check_rivals(self, region: Replayable) -> None:
+        for other in region.sessions if self.open_contexts else ():
+            if other is not self and other.open_contexts:
+                raise CheckpointError(
+                    f"Sessions {other.id!r} and {self.id!r} are active on one region at the same time. "
+                    "Leave one session's context before the other uses that region."
+                )
+
+    def clear(self) -> None:
+        with _lock:
+            regions = list(self.regions)
+            self.regions.clear()
+            for region in regions:
+                region.sessions.discard(self)
+        for region in regions:
+            region.forget(self)
+
+
+class Active(NamedTuple):
+    session: Session
+    retains: bool
+
+
+_lock = threading.RLock()
+# A session lives for as long as it is open or has a region, so an id that is never cleared leaks nothing.
+_named: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
+_by_backward: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+_by_group: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionary()
+
+_active: contextvars.ContextVar[Active | None] = contextvars.ContextVar("session", default=None)
+_collectors: contextvars.ContextVar[tuple[list[RecomputeHandle], ...]] = contextvars.ContextVar(
+    "collectors", default=()
+)
+
+
+class _Open(threading.local):
+    """The contexts open on this thread, one for each task at most."""
+
+    def __init__(self) -> None:
+        self.contexts: list[Active] = []
+
+
+_open = _Open()
+
+
+def explicit_session() -> Active | None:
+    active = _active.get()
+    if active is None:
+        # Context variables do not reach autograd's own threads.
+        inherited = _torch.get_inherited(SESSION_KEY)
+        if inherited is not None and inherited[0] != threading.get_ident():
+            active = inherited[1]
+    # A task that was started inside a context has a copy of the variable, which outlives the context.
+    return active if active and (active.session.id is None or active.session.open_contexts) else None
+
+
+def session_for_other_threads() -> tuple[int, Active] | None:
+    active = explicit_session()
+    return active and (threading.get_ident(), active)
+
+
+@contextlib.contextmanager
+def session_for_unpack() -> Iterator[Active]:
+    active, group = explicit_session(), _torch.graph_exec_group()
+    if active is not None:
+        yield Active(active.session, active.retains or group is not None)
+    elif group is not None:
+        yield Active(_by_group.setdefault(group, Session()), True)
+    elif (backward_id := _torch.backward_id()) != -1:
+        session = _by_backward.get(backward_id)
+        if session is None:
+            session = _by_backward[backward_id] = Session()
+            _torch.call_after_backward(session.clear)
+        yield Active(session, False)
+    else:
+        session = Session()
+        try:
+            yield Active(session, False)
+        finally:
+            session.clear()
+
+
+def begin_replay_context(active: Active | None) -> None:
+    """Call it in a throwaway copy of the context. Regions made by a replay are nobody's to collect."""
+    _active.set(active)
+    _collectors.set(())
+
+
+@contextlib.contextmanager
+def activated(active: Active) -> Iterator[None]:
+    token = _active.set(active)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+class GraphExecGroup(torch.utils.checkpoint.GraphExecGroup):
+    """Backward calls inside this context share one replay of each region, and may share tensors."""
+
+    def __exit__(self, *args: object) -> None:
+        super().__exit__(*args)
+        session = _by_group.pop(self, None)
+        if session is not None:
+            session.clear()
+
+
+class RecomputeHandle:
+    """Stands for one checkpoint region. It keeps nothing of the region alive."""
+
+    def __init__(self, region: Replayable) -> None:
+        self._region = weakref.ref(region)
+
+
+def reserve_handle(region: Replayable) -> contextlib.AbstractContextManager[None]:
+    """Collect `region` in the order in which it began, unless its forward raises."""
+    collectors = _collectors.get()
+    return _collecting(RecomputeHandle(region), collectors) if collectors else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _collecting(handle: RecomputeHandle, collectors: tuple[list[RecomputeHandle], ...]) -> Iterator[None]:
+    for handles in collectors:
+        handles.append(handle)
+    try:
+        yield
+    except BaseException:
+        for handles in collectors:
+            del handles[handles.index(handle) :]
+        raise
+
+
+@contextlib.contextmanager
+def recompute_handle_collector_ctx() -> Iterator[list[RecomputeHandle]]:
+    """Yield a list that gets a handle for each region run inside, in forward order."""
+    handles: list[RecomputeHandle] = []
+    token = _collectors.set((*_collectors.get(), handles))
+    try:
+        yield handles
+    finally:
+        _collectors.reset(token)
+
+
+def recompute_handle(handle: RecomputeHandle, session_id: Hashable) -> None:
+    """Replay a region now, and keep the results in a session. If it already has them, do nothing."""
+    if not isinstance(handle, RecomputeHandle):
+        raise ValueError(f"{handle!r} is not a handle. Get one from recompute_handle_collector_ctx().")
+    session, active = _session_named(session_id), explicit_session()
+    if active is not None and active.session.id is not None and active.session is not session:
+        raise CheckpointError(
+            f"recompute_handle() was called for session {session_id!r} inside the context of session "
+            f"{active.session.id!r}. Call it outside that context."
+        )
+    region = handle._region()
+    if region is not None:
+        session.join(region)
+        region.replay_into(session)
+
+
+def recompute_session_ctx(
+    session_id: _Id, retain_on_unpack: bool = False
+) -> contextlib.AbstractContextManager[_Id]:
+    """Have backward use a session's results, and add to them. Yields `session_id`.
+
+    With `retain_on_unpack` a tensor stays after it is used, for a later backward. Without, it is released.
+    """
+    if not isinstance(retain_on_unpack, bool):
+        raise ValueError(f"retain_on_unpack must be True or False, not {retain_on_unpack!r}.")
+    _check_id(session_id)
+    return _session_context(session_id, retain_on_unpack)
+
+
+@contextlib.contextmanager
+def _session_context(session_id: _Id, retains: bool) -> Iterator[_Id]:
+    outer = explicit_session()
+    if outer is not None and outer.session.id is not None:
+        raise CheckpointError(
+            f"The context of session {session_id!r} was entered inside that of session "
+            f"{outer.session.id!r}. Session contexts do not nest: leave the first one before."
+        )
+    active = Active(_session_named(session_id), retains)
+    with _lock:
+        active.session.open_contexts += 1
+    _open.contexts.append(active)
+    try:
+        with _lock:
+            for region in active.session.regions:
+                active.session.check_rivals(region)
+        _publish()
+        with activated(active):
+            yield session_id
+    finally:
+        _open.contexts.remove(active)
+        _publish()
+        with _lock:
+            active.session.open_contexts -= 1
+
+
+def _publish() -> None:
+    contexts = _open.contexts
+    _torch.set_inherited(SESSION_KEY, (threading.get_ident(), contexts[-1]) if contexts else None)
+
+
+def clear_recompute_session(session_id: Hashable) -> None:
+    """Free all that a session holds. An unknown or empty session is left as it is."""
+    _session_named(session_id).clear()
+
+
+def _session_named(session_id: Hashable) -> Session:
+    _check_id(session_id)
+    with _lock:
+        return _named.setdefault(session_id, Session(session_id))
+
+
+def _check_id(session_id: object) -> None:
+    try:
+        hash(session_id)
+    except TypeError:
+        raise ValueError(f"session_id={session_id!r} is not hashable. Use a string, int or tuple.") from None
+    if session_id is None:
+        raise ValueError("session_id cannot be None. Use a string, int or tuple.")

@@ -1,0 +1,1 @@
+"""What a step did, as numbers, a table and a picture."""

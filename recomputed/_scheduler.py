@@ -1,0 +1,172 @@
+"""The scheduler, as the user sees it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Self
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from recomputed._budget.budget import MemoryBudget
+from recomputed._ledger.tally import PrefetchEvent
+from recomputed._report.report import Report
+from recomputed._report.summary import summarize
+from recomputed._step import hooks
+from recomputed._step.backward import run_backward
+from recomputed._step.block import Block
+from recomputed._step.prefetch import Prefetch
+from recomputed._step.step import Policy
+from recomputed._step.steps import Steps
+from recomputed._step.worker import Worker
+
+
+class RecomputeScheduler:
+    """Keeps, recomputes or offloads each tensor that autograd saves, so that a step stays within a budget.
+
+    One outermost `with scheduler:` is one step, with any number of forwards and backwards.
+
+    Args:
+        budget: A `MemoryBudget`, or a size such as `"20GiB"` for its `total`. By default, `"90%"`.
+        policy: Called with each `SavedActivation`. It returns a `CheckpointPolicy` member, or `None` to leave
+            the choice to the planner. `PREFER_*` is followed where that is safe and fits. `MUST_*` is
+            followed, or raises.
+        side_stream: Whether replays on an accelerator may run ahead on a stream of their own.
+    """
+
+    def __init__(
+        self,
+        budget: MemoryBudget | int | str | None = None,
+        *,
+        policy: Policy | None = None,
+        side_stream: bool = True,
+    ) -> None:
+        if policy is not None and not callable(policy):
+            raise TypeError(f"policy must be a function, not {policy!r}. Try `lambda saved: {policy}`.")
+        if not isinstance(side_stream, bool):
+            raise TypeError(f"side_stream must be True or False, not {side_stream!r}.")
+        self._budget = budget if isinstance(budget, MemoryBudget) else MemoryBudget(total=budget)
+        self._steps = Steps(self._budget, policy, side_stream=side_stream)
+        self._block: Block | None = None
+        self._entering = threading.Lock()
+        self._replay_worker = Worker("recomputed-replay")
+        self._backward_worker = Worker("recomputed-backward")
+        self._closed = False
+
+    @property
+    def budget(self) -> MemoryBudget:
+        return self._budget
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        outer = hooks.current_block()
+        if outer is not None:
+            if outer is not self._block:
+                raise RuntimeError(
+                    "A RecomputeScheduler was entered inside another one's block. One budget has to cover "
+                    "the whole step: use the outer scheduler, or leave its block first."
+                )
+            outer.depth += 1
+            return self
+        block = Block(self._steps)
+        try:
+            with self._entering:
+                if self._block is not None and self._block.is_open:
+                    raise RuntimeError(
+                        "This RecomputeScheduler is in use by another thread or task. Give each its own."
+                    )
+                self._block, self._steps.last = block, None
+            hooks.open_block(block)
+        except BaseException:
+            block.is_open = False
+            hooks.close_block(block)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._leave(error) and error is None:
+            self._steps.listeners.wait()
+
+    async def __aenter__(self) -> Self:
+        self._steps.listeners.use_running_loop()
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._leave(error) and error is None:
+            try:
+                await self._steps.listeners.wait_async()
+            finally:
+                self._steps.listeners.cancel()
+
+    def _leave(self, error: BaseException | None) -> bool:
+        """Return whether that was the outermost block."""
+        block = self._block
+        assert block is not None
+        if block.depth > 1:
+            block.depth -= 1
+            return False
+        try:
+            try:
+                hooks.close_block(block)
+            except BaseException as interruption:
+                hooks.close_block(block)
+                error = interruption
+                raise
+        finally:
+            block.end(error)
+        return True
+
+    def prefetch(self) -> Prefetch:
+        """Start, within the budget, the reloads and replays that backward needs first. Returns at once."""
+        return self._prefetch(None)
+
+    def _prefetch(self, scope: str | None) -> Prefetch:
+        self._check_open()
+        return Prefetch(self._steps.last, self._replay_worker, self._steps.listeners, scope)
+
+    async def backward(
+        self,
+        loss: torch.Tensor,
+        gradient: torch.Tensor | None = None,
+        *,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Sequence[torch.Tensor] | None = None,
+    ) -> None:
+        """`loss.backward(...)` without blocking the loop. If cancelled, it waits for backward to stop."""
+        self._check_open()
+        if not isinstance(loss, torch.Tensor):
+            raise TypeError(f"backward() needs the loss tensor, not {type(loss).__name__}.")
+        self._steps.listeners.use_running_loop()
+        call = functools.partial(loss.backward, gradient, retain_graph, create_graph, inputs)
+        await run_backward(self._backward_worker, loss.device, call)
+        await self._steps.listeners.wait_async()
+
+    def register_prefetch_hook(self, hook: Callable[[PrefetchEvent], object]) -> RemovableHandle:
+        """Call `hook`, a plain or `async` function, for each finished reload or replay."""
+        if not callable(hook):
+            raise TypeError(f"The hook must be a function, not {type(hook).__name__}.")
+        return self._steps.listeners.register(hook)
+
+    def report(self) -> Report:
+        """What the last step did, or has done so far."""
+        step = self._steps.last
+        return Report() if step is None else step.runtime.inspect(summarize, step)
+
+    def close(self) -> None:
+        """Release threads, pools and files. Dropping the scheduler does the same."""
+        self._closed = True
+        self._replay_worker.close()
+        self._backward_worker.close()
+        self._steps.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("This RecomputeScheduler has been closed. Make a new one.")

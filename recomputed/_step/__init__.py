@@ -1,0 +1,1 @@
+"""One training step: its hooks, its saved tensors and the work done ahead of its backward."""

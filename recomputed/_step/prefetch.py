@@ -1,0 +1,129 @@
+"""Work done for backward before it starts."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Generator
+from typing import Any
+
+from recomputed._ledger.queue import Queue
+from recomputed._ledger.restore import restore_ahead
+from recomputed._step.listeners import Listeners
+from recomputed._step.step import Step
+from recomputed._step.worker import Worker
+
+
+class Prefetch:
+    """What `RecomputeScheduler.prefetch` has started. Await it, call `wait`, or just go on."""
+
+    def __init__(self, step: Step | None, worker: Worker, listeners: Listeners, scope: str | None) -> None:
+        self._listeners = listeners
+        self._work = _Work(step, worker, scope) if step is not None and step.is_valid else None
+        self._job = self._work.start_in_background() if self._work else None
+
+    def wait(self) -> None:
+        """Do the replays that need this thread, and return when all that fits is back."""
+        work, self._work = self._work, None
+        if work is not None:
+            if self._job is not None:
+                self._job.result()
+            self._listeners.raise_failure()
+            while work.replay_next():
+                pass
+            work.finish()
+        self._listeners.wait()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._wait_async().__await__()
+
+    async def _wait_async(self) -> None:
+        work, self._work = self._work, None
+        self._listeners.use_running_loop()
+        if work is not None:
+            job = self._job
+            try:
+                while True:
+                    await (asyncio.sleep(0) if job is None else asyncio.wrap_future(job))
+                    self._listeners.raise_failure()
+                    await work.arrivals()
+                    if not work.replay_next():
+                        break
+                    job = work.start_in_background()
+                await work.arrivals()
+            except asyncio.CancelledError:
+                work.stop()
+                raise
+            work.finish()
+        await self._listeners.wait_async()
+
+
+class _Work:
+    def __init__(self, step: Step, worker: Worker, scope: str | None) -> None:
+        self._step = step
+        self._runtime = step.runtime
+        self._worker = worker
+        self.stop()
+        self._queue = self._runtime.run(self._begin, scope)
+
+    def _begin(self, scope: str | None) -> Queue:
+        self._step.end_recording()
+        self._step.ledger.look()
+        queue = self._step.make_queue(scope)
+        queue.start_reloads(None)
+        return queue
+
+    def stop(self) -> None:
+        self._runtime.activity += 1
+
+    def start_in_background(self) -> concurrent.futures.Future[None] | None:
+        if self._runtime.device.is_accelerator or not self._step.tally.evicted:
+            return None
+        activity = self._runtime.activity
+        return self._worker.submit(lambda: self._replay_while_idle(activity))
+
+    def _replay_while_idle(self, activity: int) -> None:
+        runtime = self._runtime
+        try:
+            while runtime.activity == activity and not self._worker.stopping:
+                if not runtime.run(self._replay_next, True):
+                    return
+        except Exception as error:
+            runtime.listeners.fail(error)
+
+    def replay_next(self) -> bool:
+        return self._runtime.run(self._replay_next, False)
+
+    def _replay_next(self, on_worker: bool) -> bool:
+        step = self._step
+        if not step.is_valid or (on_worker and step.ledger.recording):
+            return False
+        if step.ledger.recording:
+            step.end_recording()
+        step.ledger.look()
+        found = self._queue.next_replay()
+        if found is None or (on_worker and not all(r.can_run_on_worker() for r, _ in found[1].steps)):
+            self._queue.start_reloads(None)
+            return False
+        restore_ahead(step.ledger, found[0])
+        return True
+
+    async def arrivals(self) -> None:
+        """Wait, without blocking the loop, for the reloads that the next replay might block on."""
+        for transfer in [value.transfer for value in self._step.books.arriving.copy()]:
+            while transfer is not None and not self._runtime.run(transfer.done):
+                await asyncio.sleep(0.0005)
+
+    def finish(self) -> None:
+        self._runtime.run(self._finish)
+
+    def _finish(self) -> None:
+        books = self._step.books
+        if not self._step.is_valid:
+            return
+        self._queue.rewind()
+        self._queue.start_reloads(None)
+        for value in list(books.arriving):
+            books.finish_reload(value)
+        books.streams.wait_for_side()
+        books.tally.mark_level(books.used_bytes)

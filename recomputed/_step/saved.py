@@ -1,0 +1,105 @@
+"""What autograd holds in place of a saved tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from recomputed import _torch
+from recomputed._ledger.values import Cell, Geometry
+
+if TYPE_CHECKING:
+    from recomputed._step.step import Step
+
+
+class Packed(Protocol):
+    def unpack(self) -> torch.Tensor: ...
+
+
+def check_version(witness: torch.Tensor, expected: int, shape: object, role: str = "A saved tensor") -> None:
+    """Autograd makes this check itself only when there are no saved-tensor hooks."""
+    version = _torch.version_of(witness)
+    if version != expected:
+        raise RuntimeError(
+            f"{role} that backward needs ({witness.dtype}, shape {shape}) has been modified by an inplace "
+            f"operation: it is at version {version}, and was saved at version {expected}. "
+            "Clone it before the write, or use the op's out-of-place form."
+        )
+
+
+def _shape_of(tensor: torch.Tensor) -> object:
+    return "nested" if tensor.is_nested else tuple(tensor.shape)
+
+
+class Kept:
+    """A tensor that is held as plain autograd would hold it."""
+
+    __slots__ = ("_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # With its `grad_fn` it could close a cycle through C++ that nothing ever frees. A weight goes back
+        # as the object that it is, because quantized ones carry their state in attributes.
+        is_weight = isinstance(tensor, torch.nn.Parameter) or (not tensor.requires_grad and tensor.__dict__)
+        if is_weight:
+            self.tensor = tensor
+        elif _torch.is_ordinary(tensor):
+            with _torch.unobserved():
+                self.tensor = tensor.detach()
+        else:
+            self.tensor = _torch.detach_below_autograd(tensor)
+        self._version = None if tensor.is_inference() else _torch.version_of(tensor)
+
+    @property
+    def is_stale(self) -> bool:
+        return self._version is not None and _torch.version_of(self.tensor) != self._version
+
+    def unpack(self, role: str = "A saved tensor") -> torch.Tensor:
+        if self._version is not None and self.is_stale:
+            check_version(self.tensor, self._version, _shape_of(self.tensor), role)
+        return self.tensor
+
+
+class Hooked:
+    """A tensor that was handed to someone else's saved-tensor hooks."""
+
+    __slots__ = ("_packed", "_unpack")
+
+    def __init__(self, tensor: torch.Tensor, hooks: _torch.Hooks) -> None:
+        with torch.no_grad():
+            self._packed = hooks[0](tensor)
+        self._unpack = hooks[1]
+
+    def unpack(self) -> torch.Tensor:
+        return self._unpack(self._packed)
+
+
+class Saved:
+    """A view of a storage in the ledger. The storage is wanted for as long as one of these lives."""
+
+    __slots__ = ("cell", "geometry", "step", "version", "witness")
+
+    def __init__(self, step: Step, cell: Cell, geometry: Geometry, witness: torch.Tensor) -> None:
+        self.geometry = geometry
+        self.witness = witness
+        self.version = _torch.version_of(witness)
+        self.step = step
+        self.cell = cell
+
+    def unpack(self) -> torch.Tensor:
+        if _torch.version_of(self.witness) != self.version:
+            check_version(self.witness, self.version, tuple(self.geometry.shape))
+        return self.step.unpack(self)
+
+    @_torch.never_compiled
+    def __del__(self) -> None:
+        try:
+            step, cell = self.step, self.cell
+        except AttributeError:  # Ctrl-C came in the constructor.
+            return
+        step.runtime.run_soon(step.release, cell)
+
+
+@_torch.never_compiled
+def unpack(packed: Packed) -> torch.Tensor:
+    return packed.unpack()

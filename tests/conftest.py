@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the correctness tests run: cpu, cuda or cuda:N")
+
+
+def pytest_configure(config):
+    device = torch.device(config.getoption("--device"))
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+        # Bit-for-bit comparisons need kernels that repeat themselves.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        config.addinivalue_line("filterwarnings", "ignore:.*deterministic:UserWarning")
+
+
+def pytest_collection_modifyitems(config, items):
+    """On a GPU, run the tests that use it. Without one, skip those that need it."""
+    if torch.device(config.getoption("--device")).type == "cuda":
+        on_gpu = {item for item in items if "device" in item.fixturenames or item.get_closest_marker("cuda")}
+        config.hook.pytest_deselected(items=[item for item in items if item not in on_gpu])
+        items[:] = [item for item in items if item in on_gpu]
+        return
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+
+
+@pytest.fixture
+def device(request):
+    return torch.empty(0, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
