@@ -43,6 +43,8 @@ class Surroundings(NamedTuple):
     #: The user's saved-tensor hooks around the outermost region.
     users_hooks: _torch.Hooks | None
     respects_hooks: bool
+    #: To be emptied when the region's graph is freed. A recipe can keep the call alive for longer.
+    caches: list[dict[Any, Any]]
 
 
 surroundings: contextvars.ContextVar[Surroundings | None] = contextvars.ContextVar("around", default=None)
@@ -78,7 +80,7 @@ class Call:
             leaves, preserve_rng_state=options.preserve_rng_state, outer=outer and outer.environment
         )
         users_hooks = users_hooks or (outer and outer.users_hooks)
-        self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks)
+        self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks, [])
         self._modules = ModuleStates(function, leaves)
         self._parameters = [Kept(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
         self._context = contextvars.copy_context()
@@ -123,6 +125,10 @@ class Call:
             )
         self.finished = True
         return result
+
+    def clear_caches(self) -> None:
+        for cache in self._surroundings.caches:
+            cache.clear()
 
     def note_saved(self, tensor: torch.Tensor) -> int:
         """Return its position among the region's saved tensors."""

@@ -44,6 +44,9 @@ class Region:
         self._keep: Callable[[torch.Tensor], Packed] = Kept
         self._replaying = threading.RLock()
 
+    def __del__(self) -> None:
+        self.call.clear_caches()
+
     def run(
         self,
         args: Sequence[Any],

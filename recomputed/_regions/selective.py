@@ -133,6 +133,12 @@ class _Counting(_torch.DispatchMode):
 
 
 class _Caching(_Counting):
+    def __enter__(self) -> Any:
+        around = surroundings.get()
+        if around is not None:
+            around.caches.append(self._cache)
+        return super().__enter__()
+
     @_torch.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
