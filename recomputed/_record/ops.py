@@ -90,6 +90,8 @@ class Op:
             return
 
         self.is_foreign = False
+        if name.startswith("_foreach_") and self.written:
+            self.call = self._call_bumping_versions
         self.wraps_memory = name == "lift_fresh"
         self.reshapes = torch.Tag.inplace_view in tags and name not in _STORAGE_CHANGES
         aliases = func.is_view and torch.Tag.maybe_aliasing_or_mutating not in tags
@@ -113,6 +115,16 @@ class Op:
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)
+
+    def _call_bumping_versions(self, *args: Any, **kwargs: Any) -> Any:
+        """A foreach kernel leaves the bump to the ops that it calls, and under a mode those skip it.
+
+        Autograd would then miss that a saved tensor is stale (torch 2.11 to 2.16).
+        """
+        result = self.func(*args, **kwargs)
+        for name in self.written:
+            torch.autograd.graph.increment_version(self.argument(name, args, kwargs))
+        return result
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
         position = self.positions.get(name)

@@ -46,7 +46,7 @@ class ThreadHooks(_torch.DispatchMode):
     ) -> Any:
         op = OPS.get(id(func)) or describe(func)
         kwargs = kwargs or _NO_KWARGS
-        if types and isinstance(func, _torch.OpOverload) and any(t is not torch.Tensor for t in types):
+        if types and isinstance(func, _torch.OpOverload) and any(map(_dispatches, types)):
             # The subclass turns this into ops on ordinary tensors, and those come back here.
             return NotImplemented
         if op.is_view and _torch.forward_ad_enabled():
@@ -95,6 +95,10 @@ class _Local(threading.local):
 
 
 _local = _Local()
+
+
+def _dispatches(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _current_task() -> object:
