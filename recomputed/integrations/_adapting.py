@@ -1,0 +1,55 @@
+"""What the adapters share: the check of their scheduler, the way they wrap a method, and what they log."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from recomputed._report.report import Report
+from recomputed._scheduler import RecomputeScheduler
+
+_FIGURES = (
+    "kept_bytes",
+    "recomputed_bytes",
+    "offloaded_bytes",
+    "peak_activation_bytes",
+    "disk_written_bytes",
+    "stall_seconds",
+    "replay_seconds",
+    "replays_ahead",
+    "replays_on_demand",
+)
+
+
+def check_scheduler(scheduler: object) -> None:
+    if not isinstance(scheduler, RecomputeScheduler):
+        raise TypeError(
+            f"scheduler must be a RecomputeScheduler, not {scheduler!r}. "
+            "Pass one such as RecomputeScheduler('20GiB')."
+        )
+
+
+def figures(report: Report) -> dict[str, float]:
+    return {f"recomputed/{name}": float(getattr(report, name)) for name in _FIGURES}
+
+
+class _Wrapped:
+    def __init__(self, inner: Callable[..., Any], around: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, inner, updated=())
+        self.inner = inner
+        self.around = around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.inner, *args, **kwargs)
+
+
+def wrap_method(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Have `owner.name(...)` call `around(method, ...)`. A second call replaces the first one's `around`."""
+    layer = method = getattr(owner, name)
+    while layer is not None:
+        if isinstance(layer, _Wrapped):
+            layer.around = around
+            return
+        layer = getattr(layer, "__wrapped__", None)
+    setattr(owner, name, _Wrapped(method, around))

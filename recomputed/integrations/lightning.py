@@ -1,0 +1,61 @@
+"""Runs a Lightning `Trainer` under a scheduler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from recomputed import BudgetError, RecomputeScheduler
+from recomputed.integrations._adapting import check_scheduler, figures
+
+__all__ = ["RecomputeCallback"]
+
+
+class RecomputeCallback(Callback):
+    """Makes each training batch one step of `scheduler`, and logs `recomputed/kept_bytes` and so on.
+
+    The step includes the optimizer's, which is where Lightning runs forward and backward.
+    """
+
+    def __init__(self, scheduler: RecomputeScheduler) -> None:
+        check_scheduler(scheduler)
+        self._scheduler = scheduler
+        self._in_step = False
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._leave()
+        self._scheduler.__enter__()
+        self._in_step = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._in_step:
+            self._leave()
+            pl_module.log_dict(figures(self._scheduler.report()), on_step=True, on_epoch=False)
+
+    # A module that returns -1 from its `on_train_batch_start` ends the epoch, and the batch gets no end.
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._leave()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._leave()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            self._leave(exception)
+        except BudgetError as explanation:
+            # Raising here would cut Lightning's own cleanup short.
+            exception.add_note(str(explanation))
+
+    def _leave(self, error: BaseException | None = None) -> None:
+        if self._in_step:
+            self._in_step = False
+            if error is None:
+                self._scheduler.__exit__(None, None, None)
+            else:
+                self._scheduler.__exit__(type(error), error, error.__traceback__)

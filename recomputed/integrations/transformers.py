@@ -1,0 +1,65 @@
+"""Runs a Hugging Face `Trainer` under a scheduler.
+
+Its callbacks have no event before a micro-batch and none on an exception, so `training_step` is wrapped.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from transformers import Trainer
+
+import recomputed
+from recomputed import RecomputeScheduler
+from recomputed.integrations._adapting import check_scheduler, figures, wrap_method
+
+__all__ = ["attach"]
+
+# Where `transformers` keeps the function that a module checkpoints itself with.
+_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+
+
+def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
+    """Make each micro-batch of `trainer` one step of `scheduler`. Attaching again replaces the scheduler.
+
+    The model's own checkpoints become `recomputed.checkpoint` regions. Each log of the training loss gains
+    the figures of the last micro-batch, as `recomputed/kept_bytes` and so on.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}.")
+    check_scheduler(scheduler)
+
+    def training_step(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Not once and for all: `train` resets the function, and may build a new model.
+        _adopt_checkpoints(trainer.model)
+        with scheduler:
+            return inner(*args, **kwargs)
+
+    def log(inner: Callable[..., Any], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs:
+            logs.update(figures(scheduler.report()))
+        return inner(logs, *args, **kwargs)
+
+    wrap_method(trainer, "training_step", training_step)
+    wrap_method(trainer, "log", log)
+
+
+def _adopt_checkpoints(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        function = vars(module).get(_CHECKPOINT_FUNCTION)
+        if function is not None and _is_stock(function):
+            # A reentrant checkpoint hides its tensors from the scheduler, and always replays.
+            options = {**getattr(function, "keywords", {}), "use_reentrant": False}
+            setattr(module, _CHECKPOINT_FUNCTION, functools.partial(recomputed.checkpoint, **options))
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether it is torch's checkpoint, bare or as `transformers` wraps it. Anyone else's is left alone."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    is_wrapper = getattr(function, "__module__", None) == "transformers.modeling_utils"
+    return is_wrapper or function is torch.utils.checkpoint.checkpoint
