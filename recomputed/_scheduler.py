@@ -50,6 +50,7 @@ class RecomputeScheduler:
             raise TypeError(f"side_stream must be True or False, not {side_stream!r}.")
         self._budget = budget if isinstance(budget, MemoryBudget) else MemoryBudget(total=budget)
         self._steps = Steps(self._budget, policy, side_stream=side_stream)
+        self._policy, self._side_stream = policy, side_stream
         self._block: Block | None = None
         self._entering = threading.Lock()
         self._replay_worker = Worker("recomputed-replay")
@@ -59,6 +60,10 @@ class RecomputeScheduler:
     @property
     def budget(self) -> MemoryBudget:
         return self._budget
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[MemoryBudget]]:
+        """A copy, or one sent to another process, has the same settings and no history."""
+        return functools.partial(type(self), policy=self._policy, side_stream=self._side_stream), (self._budget,)
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -89,39 +94,39 @@ class RecomputeScheduler:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._leave(error) and error is None:
-            self._steps.listeners.wait()
-
-    async def __aenter__(self) -> Self:
-        self._steps.listeners.use_running_loop()
-        return self.__enter__()
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if self._leave(error) and error is None:
-            try:
-                await self._steps.listeners.wait_async()
-            finally:
-                self._steps.listeners.cancel()
-
-    def _leave(self, error: BaseException | None) -> bool:
-        """Return whether that was the outermost block."""
         block = self._block
         assert block is not None
         if block.depth > 1:
             block.depth -= 1
-            return False
+            return
         try:
-            try:
-                hooks.close_block(block)
-            except BaseException as interruption:
-                hooks.close_block(block)
-                error = interruption
-                raise
-        finally:
+            hooks.close_block(block)
             block.end(error)
-        return True
+            if error is None and not block.is_async:
+                self._steps.listeners.wait()
+        except BaseException as interruption:
+            # Ctrl-C may have cut either call short, and both can be repeated.
+            hooks.close_block(block)
+            block.end(interruption)
+            raise
+
+    async def __aenter__(self) -> Self:
+        self._steps.listeners.use_running_loop()
+        self.__enter__()
+        if self._block is not None and self._block.depth == 1:
+            self._block.is_async = True
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        block = self._block
+        self.__exit__(kind, error, traceback)
+        if error is None and block is not None and not block.is_open:
+            try:
+                await self._steps.listeners.wait_async()
+            finally:
+                self._steps.listeners.cancel()
 
     def prefetch(self) -> Prefetch:
         """Start, within the budget, the reloads and replays that backward needs first. Returns at once."""

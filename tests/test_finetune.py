@@ -45,7 +45,7 @@ def test_a_tight_budget_trains_the_same_weights_as_a_roomy_one(run, tmp_path):
         output = tmp_path / activations
         status, out, _ = run("--activations", activations, "--learning-rate", 0.01, "--output", output)
         assert status == 0
-        losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+        losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", out)]
         assert len(losses) == 3
         assert losses[-1] < losses[0]
         weights.append(finetune.load_model(str(output))[1].state_dict())

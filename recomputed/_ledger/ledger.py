@@ -106,8 +106,7 @@ class Ledger:
         books.streams.note_current()
         books.reap()
         if self.monitor is not None:
-            self.monitor.look(books.used_bytes - books.arriving_bytes, self.largest_bytes)
-            self._update_limit()
+            self._watch(self.monitor)
         if books.shared:
             self._looks += 1
             if self._looks * _RECENT >= len(books.shared):
@@ -233,6 +232,9 @@ class Ledger:
 
     def try_make_room(self, nbytes: int) -> bool:
         books = self.books
+        if nbytes and self.monitor is not None:
+            # A long replay frees and allocates with no unpack in between, and malloc keeps what is freed.
+            self._watch(self.monitor)
         if books.used_bytes + nbytes > self.limit_bytes:
             if self.monitor is not None and books.used_bytes + nbytes > self.monitor.room_bytes:
                 self.trim()
@@ -394,6 +396,10 @@ class Ledger:
         hidden = self.books.store.busy_seconds_per_byte + TRANSFER_SECONDS / max(value.nbytes, 1)
         return hidden if self._waiting_price(value) < math.inf else math.inf
 
+    def _watch(self, monitor: Monitor) -> None:
+        monitor.look(self.books.used_bytes - self.books.arriving_bytes, self.largest_bytes)
+        self._update_limit()
+
     def _update_limit(self) -> None:
         self.limit_bytes = min(self.activation_bytes, self.known_fit_bytes)
         if self.monitor is not None:
@@ -413,7 +419,10 @@ class Ledger:
         held = self.books.held
         opaque_bytes = sum(value.nbytes for value in held if value.recipe is None)
         pinned_bytes = sum(value.nbytes for value in held if value.policy is Policy.MUST_SAVE)
-        remedies = [f"Raise activations to at least {format_bytes(needed)}", "shrink the batch"]
+        # What is held because its rebuild would not fit goes on piling up, until there is room for that.
+        chains = filter(None, map(chain_to, held))
+        enough = max([needed, *(chain.peak_bytes(with_sources=True) + nbytes for chain in chains)])
+        remedies = [f"Raise activations to at least {format_bytes(enough)}", "shrink the batch"]
         if 10 * opaque_bytes > needed:
             remedies.append(
                 f"give the {format_bytes(opaque_bytes)} that no recorded op can rebuild a tier (host=, "
@@ -425,7 +434,7 @@ class Ledger:
         return BudgetError(
             f"{place} needs {format_bytes(needed)} at once, but activations="
             f"{format_bytes(self.activation_bytes)}. {', or '.join(remedies)}.{fault}",
-            needed,
+            enough,
         )
 
 

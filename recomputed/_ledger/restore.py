@@ -15,14 +15,11 @@ from recomputed._ledger.lineage import Chain, chain_to, is_intact
 from recomputed._ledger.tally import PrefetchEvent, profiler_label
 from recomputed._ledger.values import ABSENT, ARRIVING, PARAMETER, SHARED, Recipe, Value, copy_bytes
 
-_URGENT = -math.inf
-
 
 def restore(ledger: Ledger, value: Value, *, ahead: bool = False) -> None:
     """The caller has locked `value`, so that it stays."""
     books = ledger.books
-    if value.state is ABSENT and value.parcel is not None:
-        start_reload(ledger, value, _URGENT, ahead=ahead)
+    start_urgent_reload(ledger, value, ahead=ahead)
     if value.state is ARRIVING:
         books.finish_reload(value)
     if value.state is not ABSENT:
@@ -46,6 +43,11 @@ def restore_ahead(ledger: Ledger, value: Value) -> None:
     finally:
         value.locks -= 1
         ledger.books.settle(value)
+
+
+def start_urgent_reload(ledger: Ledger, value: Value, *, ahead: bool) -> None:
+    if value.parcel is not None and value.state is ABSENT:
+        start_reload(ledger, value, -math.inf, ahead=ahead)
 
 
 def start_reload(ledger: Ledger, value: Value, priority: float, *, ahead: bool) -> None:

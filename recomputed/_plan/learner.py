@@ -189,6 +189,7 @@ class Learner:
 
 
 def make_trace(notes: list[Note], ticks: int) -> Trace:
+    """A graph may be used after the next step has begun. Such uses count as the trace's last tick."""
     positions = {maker: i for i, maker in enumerate(sorted({n.maker for n in notes if n.maker is not None}))}
     ops = tuple(TracedOp(notes[maker].seconds, notes[maker].inputs) for maker in positions)
     values = tuple(
@@ -197,7 +198,7 @@ def make_trace(notes: list[Note], ticks: int) -> Trace:
             op=None if note.maker is None else positions[note.maker],
             held_from=note.held_from,
             saved_until=None if note.saved_from is None else min(note.saved_until or ticks + 1, ticks + 1),
-            first_use=note.first_use,
+            first_use=note.first_use and min(note.first_use, ticks),
         )
         for note in notes
     )
@@ -214,7 +215,7 @@ def _seconds_at(notes: list[Note], ticks: int) -> tuple[float, ...]:
         if packed is not None:
             lengths[packed] += note.seconds
         if unpacked is not None:
-            lengths[unpacked] += _BACKWARD_RATIO * note.seconds
+            lengths[min(unpacked, ticks)] += _BACKWARD_RATIO * note.seconds
     seconds_at = [0.0]
     for length in lengths:
         seconds_at.append(seconds_at[-1] + length)

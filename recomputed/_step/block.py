@@ -6,6 +6,7 @@ import contextlib
 import warnings
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed._budget.sizes import format_bytes
 from recomputed._errors import BudgetError
@@ -22,9 +23,12 @@ class Block:
         self.steps = steps
         self.depth = 1
         self.is_open = True
+        #: Whether its end awaits the prefetch hooks, rather than block on them.
+        self.is_async = False
         #: Begun at the first tensor that needs a gradient, which is what names the compute device.
         self.step: Step | None = None
         self._scope: str | None = None
+        self._scope_policy: CheckpointPolicy | None = None
         self._begun: list[Step] = []
         self._passed_over: set[torch.device] = set()
         self._cleanup = contextlib.ExitStack()
@@ -53,15 +57,18 @@ class Block:
     def _adopt(self, step: Step) -> None:
         self.step = step
         self._begun.append(step)
-        step.tape.scope = self._scope
+        step.tape.scope, step.scope_policy = self._scope, self._scope_policy
         if step.ledger.monitor is not None:
             self._cleanup.enter_context(step.runtime.device.capped(step.ledger.monitor.total_bytes))
 
-    def set_scope(self, scope: str | None) -> None:
-        """Name the values made from now on, for profiler labels and for a prefetch of just those."""
-        self._scope = scope
+    def set_scope(self, scope: str | None, policy: CheckpointPolicy | None = None) -> None:
+        """Name the values made from now on, for profiler labels and for a prefetch of just those.
+
+        `policy` goes to each of them that gets no other.
+        """
+        self._scope, self._scope_policy = scope, policy
         if self.step is not None:
-            self.step.tape.scope = scope
+            self.step.tape.scope, self.step.scope_policy = scope, policy
 
     def pack(self, tensor: torch.Tensor) -> Saved | Kept:
         step = self.step_for(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else self.step
@@ -71,12 +78,8 @@ class Block:
         self.is_open = False
         with self._cleanup:
             if error is None:
-                try:
-                    for step in self._begun:
-                        step.runtime.run(step.end_block)
-                except BaseException:
-                    self.abandon()
-                    raise
+                for step in self._begun:
+                    step.runtime.run(step.end_block)
             else:
                 self.abandon()
                 self._explain(error)

@@ -63,6 +63,9 @@ class _Work:
         self._step = step
         self._runtime = step.runtime
         self._worker = worker
+        self._scope = scope
+        # A scope's prefetch is waited for at once, and the profiler would not see a worker's replays.
+        self._may_use_worker = scope is None and not step.runtime.device.is_accelerator
         self.stop()
         self._queue = self._runtime.run(self._begin, scope)
 
@@ -77,7 +80,7 @@ class _Work:
         self._runtime.activity += 1
 
     def start_in_background(self) -> concurrent.futures.Future[None] | None:
-        if self._runtime.device.is_accelerator or not self._step.tally.evicted:
+        if not (self._may_use_worker and self._step.tally.evicted):
             return None
         activity = self._runtime.activity
         return self._worker.submit(lambda: self._replay_while_idle(activity))
@@ -109,8 +112,9 @@ class _Work:
         return True
 
     async def arrivals(self) -> None:
-        """Wait, without blocking the loop, for the reloads that the next replay might block on."""
-        for transfer in [value.transfer for value in self._step.books.arriving.copy()]:
+        """Wait, without blocking the loop, for the transfers that the next call might block on."""
+        books = self._step.books
+        for transfer in [value.transfer for value in (*books.arriving.copy(), *books.leaving.copy())]:
             while transfer is not None and not self._runtime.run(transfer.done):
                 await asyncio.sleep(0.0005)
 
@@ -121,6 +125,14 @@ class _Work:
         books = self._step.books
         if not self._step.is_valid:
             return
+        for value in list(books.leaving):
+            if self._scope in (None, value.note.scope):
+                # Left to itself it would be freed, and backward would have to read it.
+                value.awaited += 1
+                try:
+                    books.finish_offload(value)
+                finally:
+                    value.awaited -= 1
         self._queue.rewind()
         self._queue.start_reloads(None)
         for value in list(books.arriving):

@@ -12,7 +12,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from offload import Device, Store, directory
@@ -129,6 +129,28 @@ class Runtime:
         with self._lock:
             return read(argument)
 
+    def when_freed(self, work: Callable[[Any], None], argument: Any) -> object:
+        """An object whose end calls `run_soon`.
+
+        Ctrl-C during a kernel of backward is raised in the next Python code to run, which is this finalizer.
+        In a `__del__` that would be before the first line, and Python would print it and go on. A generator
+        is resumed inside its `try`.
+        """
+        finalizer = self._finalize(work, argument)
+        next(finalizer)
+        return finalizer
+
+    def _finalize(self, work: Callable[[Any], None], argument: Any) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except GeneratorExit:
+                self.run_soon(work, argument)
+        except BaseException as error:
+            self._interrupted = True
+            self.listeners.fail(error)
+
+    @_torch.never_compiled
     def run_soon(self, work: Callable[[Any], None], argument: Any) -> None:
         if not self._inherited:
             self._deferred.append((work, argument))

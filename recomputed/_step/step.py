@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
 from recomputed import _torch
 from recomputed._ledger.lineage import chain_to
 from recomputed._ledger.queue import Queue
-from recomputed._ledger.restore import restore
+from recomputed._ledger.restore import restore, start_urgent_reload
 from recomputed._ledger.values import (
     ABSENT,
     ARRIVING,
@@ -71,6 +71,7 @@ class Step:
         self.limit_bytes = self.ledger.limit_bytes
         self.disk_bytes_before = runtime.store.disk_bytes_written
         self.saved_cells: dict[Cell, None] = {}
+        self.scope_policy: CheckpointPolicy | None = None
         self._policy = policy
         self._lookahead = lookahead
         self._module_names = ModuleNames()
@@ -94,6 +95,7 @@ class Step:
         if policy is not None:
             value.policy = policy
         if not value.saves:
+            value.policy = value.policy or self.scope_policy
             if self.follower.pattern is None:
                 value.note.module = self._module_names.current()
             if self._policy is not None and value.policy not in _MUSTS:
@@ -205,6 +207,7 @@ class Step:
         value.locks += 1
         try:
             self.ledger.look()
+            start_urgent_reload(self.ledger, value, ahead=False)
             queue = self._queue
             if queue is None and (books.in_tier or (books.streams.has_side and tally.evicted)):
                 queue = self._queue = self.make_queue()

@@ -1,0 +1,208 @@
+"""A step under a failing disk, an exception or Ctrl-C: exact or loud, and the next one is exact."""
+
+import contextlib
+import ctypes
+import errno
+import sys
+import warnings
+
+import pytest
+import torch
+
+import recomputed
+from offload import OffloadError
+from recomputed import BudgetError
+from recomputed import CheckpointPolicy as Policy
+from tests.models import Decoder, Stack, train
+from tests.offload.faults import failing, short
+from tests.scheduler.leftovers import assert_clean
+from tests.support import always, assert_exact, outcome, scheduler_with
+
+TENSOR = 128 * 64 * 4
+WRITE_FAULTS = {
+    "full disk": lambda: failing("grow", errno.ENOSPC),
+    "failed write": lambda: failing("write"),
+    "late failed write": lambda: failing("write", errno.ENOSPC, after=2),
+    "short write": lambda: short("write"),
+}
+READ_FAULTS = {
+    "failed read": lambda: failing("read"),
+    "late failed read": lambda: failing("read", after=2),
+    "short read": lambda: short("read"),
+}
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+def opaque_step(model):
+    x = torch.randn(128, 64)
+    for layer in model.layers:
+        x = Opaque.apply(layer[0](x))
+    x.sum().backward()
+
+
+def spilling(disk="1GiB", policy=Policy.PREFER_CPU_OFFLOAD):
+    return scheduler_with(8 * TENSOR, disk=disk, policy=always(policy))
+
+
+@contextlib.contextmanager
+def warned_once():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [str(warning.message)[:28] for warning in caught] == ["Offloading has stopped short"]
+
+
+@pytest.mark.parametrize("fault", WRITE_FAULTS)
+def test_after_a_write_fault_the_step_goes_on_by_recomputing(fault):
+    scheduler = spilling()
+    with warned_once(), WRITE_FAULTS[fault]():
+        report = assert_exact(Stack(layers=16), train(128), scheduler, steps=3)
+    assert report.recomputed_bytes and report.peak_activation_bytes <= 8 * TENSOR
+    assert_clean(scheduler)
+
+
+def test_a_tier_at_its_cap():
+    with warned_once():
+        report = assert_exact(Stack(layers=16), train(128), spilling(disk=6 * TENSOR), steps=3)
+    assert report.recomputed_bytes and 0 < report.offloaded_bytes <= 6 * TENSOR
+
+
+@pytest.mark.filterwarnings("ignore:Offloading has stopped short")
+@pytest.mark.parametrize("fault", WRITE_FAULTS)
+def test_a_write_fault_with_nothing_else_that_fits(fault):
+    scheduler = spilling()
+    with WRITE_FAULTS[fault](), pytest.raises(BudgetError, match="Offloading has failed"):
+        outcome(Stack(layers=16), opaque_step, scheduler)
+    assert_clean(scheduler)
+    assert_exact(Stack(layers=16), train(128), scheduler)
+
+
+@pytest.mark.parametrize("fault", READ_FAULTS)
+def test_after_a_read_fault_the_value_is_rebuilt(fault):
+    def policy(saved):
+        return Policy.MUST_SAVE if saved.op is None else Policy.PREFER_CPU_OFFLOAD
+
+    def step(model):
+        x = model.layers[0][0].weight.repeat(2, 1)
+        model.layers(x).sum().backward()
+
+    scheduler = scheduler_with(8 * TENSOR, disk="1GiB", policy=policy)
+    with warned_once(), READ_FAULTS[fault]():
+        report = assert_exact(Stack(layers=16), step, scheduler, steps=2)
+    assert report.replays_on_demand and report.peak_activation_bytes <= 8 * TENSOR
+    assert_clean(scheduler)
+
+
+@pytest.mark.filterwarnings("ignore:Offloading has stopped short")
+@pytest.mark.parametrize("fault", READ_FAULTS)
+def test_a_value_that_is_lost_for_good_is_an_error(fault):
+    scheduler = spilling()
+    with READ_FAULTS[fault](), pytest.raises(OffloadError, match="could not be read back"):
+        outcome(Stack(layers=16), opaque_step, scheduler)
+    assert_clean(scheduler)
+    assert_exact(Stack(layers=16), train(128), scheduler)
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.parametrize("policy", [Policy.PREFER_RECOMPUTE, Policy.PREFER_CPU_OFFLOAD, None])
+def test_an_exception_leaves_nothing_even_while_its_traceback_lives(device, error, place, policy):
+    def fail(*args):
+        raise error
+
+    def step(model):
+        middle = model.layers[4]
+        (middle.register_forward_hook if place == "forward" else middle.register_full_backward_hook)(fail)
+        model().backward()
+
+    model, scheduler = Stack().to(device), spilling(policy=policy)
+    with pytest.raises(error) as caught:
+        outcome(model, step, scheduler)
+    assert_clean(scheduler)
+    assert_exact(model, train(128), scheduler, steps=2)
+    del caught
+
+
+def test_a_graph_from_a_failed_step_is_loud():
+    scheduler = spilling()
+    with contextlib.suppress(ZeroDivisionError), scheduler:
+        loss = Stack()()
+        raise ZeroDivisionError
+    with pytest.raises(recomputed.CheckpointError, match="Run the forward again"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("policy", [Policy.PREFER_RECOMPUTE, Policy.PREFER_CPU_OFFLOAD, None])
+def test_ctrl_c_during_a_kernel_of_backward(policy):
+    # A hook written in C, so that the next Python code to run is the library's own.
+    send_ctrl_c = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(
+        ("PyErr_SetInterrupt", ctypes.pythonapi)
+    )
+
+    def step(model):
+        middle = model.layers[:4](torch.randn(128, 64))
+        middle.grad_fn.register_hook(send_ctrl_c)
+        model.layers[4:](middle).sum().backward()
+
+    model, scheduler = Stack(), spilling(policy=policy)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(model, step, scheduler)
+    assert_clean(scheduler)
+    assert_exact(model, train(128), scheduler)
+
+
+class CtrlC:
+    """Raises on entry to the n-th function of the library, where Python would run a signal handler."""
+
+    def __init__(self, countdown=-1):
+        self.calls = 0
+        self._countdown = countdown
+
+    def __call__(self, frame, event, argument):
+        # Nothing can guard the very entry of a `with` statement's exit. A tracer that raises as a generator
+        # is closed skips its `try`, which a signal does not.
+        is_ours = frame.f_globals["__name__"].startswith(("recomputed", "offload"))
+        if is_ours and frame.f_code.co_name not in ("__exit__", "_finalize"):
+            self.calls += 1
+            if self.calls == self._countdown:
+                raise KeyboardInterrupt
+
+    def during(self, step, scheduler):
+        sys.settrace(self)
+        try:
+            with scheduler:
+                step()
+        finally:
+            sys.settrace(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("policy", [Policy.PREFER_RECOMPUTE, Policy.PREFER_CPU_OFFLOAD, None])
+def test_ctrl_c_anywhere(policy):
+    model = Decoder(layers=1)
+    scheduler = scheduler_with("100KiB", disk="1GiB", policy=always(policy))
+    counter = CtrlC()
+    for _ in range(5):
+        counter.calls = 0
+        counter.during(lambda: model(16).backward(), scheduler)
+    points = [*range(1, 12), *range(12, counter.calls, counter.calls // 30), *range(counter.calls - 40, counter.calls, 2)]
+    interrupted = 0
+    for point in points:
+        try:
+            CtrlC(point).during(lambda: model(16).backward(), scheduler)
+        except KeyboardInterrupt:
+            interrupted += 1
+        assert_clean(scheduler)
+        model.zero_grad()
+        assert_exact(model, train(16), scheduler)
+    assert interrupted > len(points) / 2

@@ -1,0 +1,76 @@
+"""What only a whole process can show: `total`, a container's cap, long runs, and sudden death."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import MiB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def run(*arguments, **options):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    command = [sys.executable, "-m", "tests.scheduler.jobs", *map(str, arguments)]
+    root = Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, **options)
+
+
+def result_of(*arguments, **options):
+    finished = run(*arguments, **options)
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+def test_total_follows_the_world():
+    outcome = result_of("follows_the_world")
+    total, error = outcome.pop("total"), outcome.pop("error")
+    assert {name for name, (peak, _) in outcome.items() if peak > total} == set()
+    held = {name: held for name, (_, held) in outcome.items()}
+    assert held["first"] > 100 * MiB
+    assert held["first"] > held["optimizer state"] > held["memory taken"] < held["memory given back"]
+    assert "outside the scheduler's control" in error
+
+
+@pytest.fixture
+def memory_cap():
+    """A function that moves its process into a new cgroup below this one, with 512 MiB."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("memory", ""):
+            group = Path("/sys/fs/cgroup", controllers, path.lstrip("/"), f"recomputed-test-{os.getpid()}")
+            with contextlib.suppress(OSError), contextlib.ExitStack() as made:
+                group.mkdir()
+                made.callback(group.rmdir)
+                with open(group / ("memory.limit_in_bytes" if controllers else "memory.max"), "r+") as limit:
+                    limit.write(str(512 * MiB))
+                yield lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
+                return
+    pytest.skip("cannot make a memory cgroup here")
+
+
+def test_with_no_arguments_it_finishes_a_job_that_a_memory_cap_kills(memory_cap):
+    plain = run("capped", "plain", preexec_fn=memory_cap)
+    if plain.returncode == 0:
+        pytest.skip("the plain job survives by swapping")
+    assert plain.returncode == -signal.SIGKILL
+    assert result_of("capped", "scheduled", preexec_fn=memory_cap) > 200 * MiB
+
+
+def test_a_thousand_steps_with_changing_shapes_stay_flat():
+    early, late = result_of("long_run")
+    assert late.pop("resident") - early.pop("resident") < 2 * MiB
+    assert late == early and early["spill files"]
+
+
+def test_kill_9_leaves_no_file(tmp_path):
+    finished = run("killed", tmp_path)
+    assert finished.returncode == -signal.SIGKILL
+    assert int(finished.stdout.split()[0]) > 0
+    assert list(tmp_path.iterdir()) == []
