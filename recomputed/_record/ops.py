@@ -45,6 +45,8 @@ _ATOMIC = {
     *("scatter", "scatter_add", "scatter_reduce", "cumsum", "bincount", "histc", "median", "nanmedian"),
     *("kthvalue", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
 }
+# oneDNN has kernels of its own for these.
+_POINTWISE_WITH_BACKENDS = {"gelu", "gelu_", "gelu_backward"}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
 
 
@@ -111,7 +113,8 @@ class Op:
         )
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_atomic = name.removesuffix("_") in _ATOMIC
-        self.has_backends = torch.Tag.pointwise not in tags and name not in ("_to_copy", "cat")
+        is_elementwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat")
+        self.has_backends = not is_elementwise or name in _POINTWISE_WITH_BACKENDS
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)

@@ -27,6 +27,8 @@ _COPY_RATIO = 2
 # hands for long, and recipes cannot rely on it meanwhile. It is copied.
 _LONG_LIVED_USES = 4
 
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
 _GENERAL = Settings(_torch.GENERAL_SETTINGS)
 _ON_HOST = Settings(_torch.GENERAL_SETTINGS + _torch.HOST_SETTINGS)
 _ON_ACCELERATOR = Settings(_torch.GENERAL_SETTINGS + _torch.ACCELERATOR_SETTINGS)
@@ -44,7 +46,8 @@ class Recorder:
         self._function_number = -1
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
+        # A custom Function's forward may turn grad mode back on, but leaves forward mode off.
+        if not (torch.is_grad_enabled() and _torch.forward_ad_enabled()):
             return self._run_unrecorded(op, args, kwargs)
         if self._device.is_accelerator:
             self._tape.books.streams.note_current()
@@ -63,24 +66,34 @@ class Recorder:
         if op.is_batch_norm and op.argument("training", args, kwargs):
             self._note_writes(op, args, kwargs, everything=False)
             statistics = [op.positions[name] for name in op.written]
-            replay_args = tuple(None if i in statistics else arg for i, arg in enumerate(args))
-            if op.func is torch.ops.aten._native_batch_norm_legit.default:
-                replay_args = ()
+            # A replay updates scratch statistics. With none at all, mixed dtypes would take another kernel.
+            replay_args = tuple(
+                Operand(None, Geometry.of(arg)) if i in statistics and arg is not None else arg
+                for i, arg in enumerate(args)
+            )
         result, draw, stopwatch = self._call_watched(op, args, kwargs)
         outputs = [result] if type(result) is torch.Tensor else tensors_in(result)
         if outputs:
-            recipe = self._capture(op, replay_args, kwargs, outputs) if replay_args or not args else None
+            recipe = self._capture(op, replay_args, kwargs, outputs)
             if self._add_outputs(op, recipe, outputs) and recipe is not None:
                 self._finish(recipe, draw, stopwatch, args, outputs)
         return result
 
+    def note_saved_by_function(self, tensor: torch.Tensor) -> None:
+        """For a Function that runs no op, this is the only sign of it."""
+        self._note_function()
+        self._disturb([tensor], parameters=False)
+
+    def _note_function(self) -> None:
+        number = _torch.next_node_number()
+        if number != self._function_number:
+            self._function_number = number
+            self._disturb(function_arguments(), parameters=False)
+
     def _run_unrecorded(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tape = self._tape
         if not _torch.forward_ad_enabled() and not torch.is_inference_mode_enabled():
-            number = _torch.next_node_number()
-            if number != self._function_number:
-                self._function_number = number
-                self._disturb(function_arguments(), parameters=False)
+            self._note_function()
         elif op.is_view:
             return op.call(*args, **kwargs)
         # A Function written in C++ looks just like `no_grad`, so any argument may be written.
@@ -173,6 +186,8 @@ class Recorder:
     def _disturb(self, tensors: list[torch.Tensor], *, parameters: bool) -> None:
         for tensor in tensors:
             storage = _torch.storage_of(tensor)
+            if storage is None:
+                storage = _storage_of_values(tensor)
             cell = None if storage is None else self._tape.find(storage)
             if cell is not None and (parameters or cell.value.state is not PARAMETER):
                 self._tape.disturb(cell)
@@ -234,6 +249,8 @@ class Recorder:
             if tensor.nbytes > _SMALL_BYTES or not tensor.is_cpu:
                 raise _NoRecipe
             with _torch.unobserved():
+                if self._device.is_accelerator and tensor.is_pinned():
+                    raise _NoRecipe  # A non-blocking copy may still be filling it.
                 return tensor.clone()
         value, geometry = cell.value, Geometry.of(tensor)
         if value.state is PARAMETER:
@@ -322,6 +339,15 @@ def _extends_trunk(recipe: OpRecipe) -> bool:
         if (parent.on_trunk or parent.uses > 1) and not parent.saves and parent.state is not PARAMETER:
             return True
     return False
+
+
+def _storage_of_values(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """A sparse tensor may share its values with the dense tensor that it was made from."""
+    if tensor.layout not in _SPARSE_LAYOUTS:
+        return None
+    values = torch.ops.aten._values if tensor.is_sparse else torch.ops.aten.values
+    with _torch.unobserved():
+        return _torch.storage_of(values(tensor))
 
 
 def _covers(tensor: torch.Tensor, nbytes: int) -> bool:

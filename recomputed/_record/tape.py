@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from recomputed import _torch
+from recomputed._ledger.lineage import is_intact
 from recomputed._ledger.values import (
     ABSENT,
     PARAMETER,
@@ -39,7 +40,7 @@ OUTSIDE, PARAMETER_LABEL, COPY, OVERWRITTEN, REGION = (
     "a region",
 )
 # A copy starts at a multiple of this, because a kernel may sum in another order at another alignment.
-_ALIGNMENT = 64
+_ALIGNMENT = 256
 _CLONE = describe(torch.ops.aten.clone.default)
 
 
@@ -48,9 +49,25 @@ class OpenRegion(Protocol):
         """Give the cell's value the region as its recipe, if the region has saved it and it has no other."""
 
 
+class ParameterCell(Cell):
+    """One parameter's place in a storage. Several may share one, each with a version counter of its own."""
+
+    def __init__(self, storage: torch.UntypedStorage, value: Value, owner: torch.Tensor) -> None:
+        super().__init__(storage, value, _torch.version_of(owner))
+        self.owner = owner
+        #: On the cell that the tape lists for the storage, those of the other parameters, by `id` of each.
+        self.others: dict[int, ParameterCell] = {}
+        value.move_to(PARAMETER)
+        value.storage, value.parameter = storage, (owner, self.version)
+
+
 def feeds_ledger(hooks: _torch.Hooks | None) -> bool:
     """Whether these saved-tensor hooks are a scheduler's, or those of a region that it has collected."""
     return hooks is not None and getattr(getattr(hooks[0], "__self__", None), "feeds_ledger", False)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(_torch.base_or_self(tensor), torch.nn.Parameter)
 
 
 class Tape:
@@ -89,19 +106,20 @@ class Tape:
         return cell if cell is not None and cell.storage() is storage else None
 
     def cell_of(self, tensor: torch.Tensor) -> Cell | None:
-        """The up-to-date cell of an ordinary tensor, or `None` if it is on another device."""
+        """The up-to-date cell of an ordinary tensor, or `None` if the tape cannot follow it."""
         storage = tensor.untyped_storage()
         cell = self.cells.get(id(storage))
         if cell is None or cell.storage() is not storage:
             return self._meet(tensor, storage)
+        if type(cell) is ParameterCell:
+            return self._parameter_cell(cell, _torch.base_or_self(tensor), storage)
         version = _torch.version_of(tensor)
         value = cell.value
-        if value.state is PARAMETER:
-            if version != cell.version:
-                # Too late to copy it. Recipes that read the old value find the version changed.
-                return self._meet(tensor, storage)
-            self.lockstep_events += cell.gathered
-        elif version != cell.version:
+        if value.recipe is None and value.state <= SHARED and _is_parameter(tensor):
+            # An alias came first, such as `weight.detach()`, and that does not say whose it is.
+            self.disturb(cell)
+            return self._meet(tensor, storage)
+        if version != cell.version:
             self.disturb(cell)
             cell.version = version
         elif not storage.resizable() and not (value.recipe is not None and value.recipe.is_region):
@@ -112,16 +130,40 @@ class Tape:
     def _meet(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Cell | None:
         if tensor.device != self.torch_device:
             return None
-        version = _torch.version_of(tensor)
-        owner = _torch.base_or_self(tensor)
-        is_parameter = isinstance(owner, torch.nn.Parameter)
-        value = Value(self.new_note(PARAMETER_LABEL if is_parameter else OUTSIDE, storage.nbytes()))
-        cell = self.cells[id(storage)] = Cell(storage, value, version)
-        if is_parameter:
-            value.move_to(PARAMETER)
-            value.storage, value.parameter = storage, (owner, version)
-            cell.gathered = self._is_gathered(owner)
-            self.lockstep_events += cell.gathered
+        cell: Cell
+        if _is_parameter(tensor):
+            cell = self._meet_parameter(_torch.base_or_self(tensor), storage)
+        else:
+            cell = Cell(storage, Value(self.new_note(OUTSIDE, storage.nbytes())), _torch.version_of(tensor))
+        self.cells[id(storage)] = cell
+        return cell
+
+    def _meet_parameter(self, owner: torch.Tensor, storage: torch.UntypedStorage) -> ParameterCell:
+        cell = ParameterCell(storage, Value(self.new_note(PARAMETER_LABEL, storage.nbytes())), owner)
+        cell.gathered = self._is_gathered(owner)
+        self.lockstep_events += cell.gathered
+        return cell
+
+    def _parameter_cell(
+        self, listed: ParameterCell, owner: torch.Tensor, storage: torch.UntypedStorage
+    ) -> Cell | None:
+        self.lockstep_events += listed.gathered
+        cell: ParameterCell | None = listed
+        if owner is not listed.owner:
+            if isinstance(owner, torch.nn.Parameter):
+                cell = listed.others.get(id(owner))
+            elif listed.others or listed.owner.nbytes != storage.nbytes():
+                return None  # An alias, and no telling of which parameter.
+            else:
+                owner = listed.owner
+        if cell is None or cell.version != _torch.version_of(owner):
+            # It is too late to copy a changed one. Recipes that read the old value find the version changed.
+            cell = self._meet_parameter(owner, storage)
+            if owner is listed.owner:
+                cell.others = listed.others
+                self.cells[id(storage)] = cell
+            else:
+                listed.others[id(owner)] = cell
         return cell
 
     def _is_gathered(self, parameter: torch.Tensor) -> bool:
@@ -135,8 +177,10 @@ class Tape:
         """The storage is written, or may have been, in a way that cannot be replayed."""
         cell.snapshot = None
         old = cell.value
-        if old.state is PARAMETER:
-            self._retire_parameter(cell)
+        if type(cell) is ParameterCell:
+            for each in (cell, *cell.others.values()):
+                self._retire_parameter(each)
+            del self.cells[id(cell.storage())]
         elif old.recipe is not None or old.uses or old.parcel is not None:
             self.supersede(cell, Value(self.new_note(OVERWRITTEN, old.nbytes)))
 
@@ -163,13 +207,17 @@ class Tape:
             self.ledger.supersede_held(cell, successor)
 
     def _retire_parameter(self, cell: Cell) -> None:
-        storage = cell.storage()
-        del self.cells[id(storage)]
+        if cell.value.state is not PARAMETER or not is_intact(cell.value):
+            return  # A copy would be of bytes that no recipe has read.
         if cell.value.refs:
             self.runtime.run(self.ledger.supersede_held, cell, Value(cell.value.note))
         else:
             cell.value.move_to(ABSENT)
             cell.value.storage = cell.value.parameter = None
+
+    def forget_unsaved(self) -> None:
+        """Backward is about to run unrecorded, and its hooks may write whatever the program holds."""
+        self.cells = {key: c for key, c in self.cells.items() if c.value.saves or c.value.state is not ABSENT}
 
     def hold_in_place(self, cell: Cell, tensor: torch.Tensor) -> None:
         """Keep the cell's storage alive as an anchor."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -16,10 +17,11 @@ from typing import Any
 import torch
 
 from recomputed import _torch
+from recomputed._record.functions import is_apply
 from recomputed._record.ops import OPS, describe
 from recomputed._record.recipe import tensors_in
 from recomputed._step.block import Block
-from recomputed._step.saved import Hooked, Kept, Packed, unpack
+from recomputed._step.saved import Flipped, Hooked, Kept, Packed, unpack
 from recomputed._step.step import borrowed_storages
 
 BLOCK_KEY = "recomputed.block"
@@ -69,13 +71,19 @@ class ThreadHooks(_torch.DispatchMode):
     @_torch.never_compiled
     def pack(self, tensor: torch.Tensor) -> Packed:
         block = self.blocks.get(None) or self.current_block()
-        if block is not None:
-            return block.pack(tensor)
-        return Kept(tensor) if self._outer_hooks is None else Hooked(tensor, self._outer_hooks)
+        if block is None:
+            return Kept(tensor) if self._outer_hooks is None else Hooked(tensor, self._outer_hooks)
+        if is_apply(sys._getframe().f_back) and block.step is not None:
+            block.step.recorder.note_saved_by_function(tensor)
+        packed = block.pack(tensor)
+        if type(packed) is Kept and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):
+            return Flipped(tensor, block.pack)
+        return packed
 
     def install(self) -> None:
         _torch.push_saved_tensor_hooks(self.pack, unpack)
-        _torch.set_dispatch_modes([*_torch.dispatch_modes(), self])
+        # Beneath the user's modes, which replays leave out: what is recorded is what really ran.
+        _torch.set_dispatch_modes([self, *_torch.dispatch_modes()])
 
     def remove(self) -> None:
         """Leave whatever another task has put on top. This can be repeated, after an interruption."""
@@ -146,6 +154,7 @@ def before_backward() -> Block | None:
     if step is not None and step.is_valid:
         step.runtime.activity += 1
         step.runtime.run(step.end_recording)
+        step.tape.forget_unsaved()
     return block
 
 

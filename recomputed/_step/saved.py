@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -74,10 +75,28 @@ class Hooked:
         return self._unpack(self._packed)
 
 
+class Flipped:
+    """A lazy conjugate or negation. What is packed is the plain view beneath it."""
+
+    __slots__ = ("_conjugate", "_negative", "_packed")
+
+    def __init__(self, tensor: torch.Tensor, pack: Callable[[torch.Tensor], Packed]) -> None:
+        self._conjugate, self._negative = tensor.is_conj(), tensor.is_neg()
+        self._packed = pack(self._flip(tensor))
+
+    def _flip(self, tensor: torch.Tensor) -> torch.Tensor:
+        with _torch.unobserved():
+            tensor = tensor.conj() if self._conjugate else tensor
+            return torch.ops.aten._neg_view(tensor) if self._negative else tensor
+
+    def unpack(self) -> torch.Tensor:
+        return self._flip(self._packed.unpack())
+
+
 class Saved:
     """A view of a storage in the ledger. The storage is wanted for as long as one of these lives."""
 
-    __slots__ = ("cell", "geometry", "step", "version", "witness")
+    __slots__ = ("_finalizer", "cell", "geometry", "step", "version", "witness")
 
     def __init__(self, step: Step, cell: Cell, geometry: Geometry, witness: torch.Tensor) -> None:
         self.geometry = geometry
@@ -85,19 +104,16 @@ class Saved:
         self.version = _torch.version_of(witness)
         self.step = step
         self.cell = cell
+        self._finalizer = step.runtime.when_freed(step.release, cell)
 
     def unpack(self) -> torch.Tensor:
         if _torch.version_of(self.witness) != self.version:
             check_version(self.witness, self.version, tuple(self.geometry.shape))
+        if torch.is_inference_mode_enabled():
+            # Autograd refuses a saved tensor that was made in this mode.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.step.unpack(self)
         return self.step.unpack(self)
-
-    @_torch.never_compiled
-    def __del__(self) -> None:
-        try:
-            step, cell = self.step, self.cell
-        except AttributeError:  # Ctrl-C came in the constructor.
-            return
-        step.runtime.run_soon(step.release, cell)
 
 
 @_torch.never_compiled
