@@ -63,7 +63,9 @@ class RecomputeScheduler:
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[MemoryBudget]]:
         """A copy, or one sent to another process, has the same settings and no history."""
-        return functools.partial(type(self), policy=self._policy, side_stream=self._side_stream), (self._budget,)
+        return functools.partial(type(self), policy=self._policy, side_stream=self._side_stream), (
+            self._budget,
+        )
 
     def __enter__(self) -> Self:
         self._check_open()

@@ -103,6 +103,9 @@ unobserved: Callable[[], contextlib.AbstractContextManager[None]] = functools.pa
     _C._ForceDispatchKeyGuard, _DEFAULT_KEYS, _MODE_KEYS | _AUTOCAST_KEYS | _AUTOGRAD_KEYS
 )
 no_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+#: Whether subclasses' `__torch_function__` is on. `backward` on a subclass turns it off for the whole pass.
+subclass_functions_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+with_subclass_functions: Callable[[], contextlib.AbstractContextManager[None]] = _C._EnableTorchFunction
 
 
 def observed() -> contextlib.AbstractContextManager[None]:
@@ -208,6 +211,10 @@ def saved_tensor_hooks() -> Hooks | None:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward succeeds. If it fails, `callback` is just dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def is_custom_node(node: Any) -> bool:
@@ -338,6 +345,9 @@ ACCELERATOR_SETTINGS: list[Setting] = [
     *_setting("cublas_allow_fp16_accumulation"),
     *_setting("blas_preferred_backend"),
     *_setting("linalg_preferred_backend"),
+    *_setting("sm_carveout_experimental"),
+    *_setting("cudnn_depthwise_kernel"),
+    *_setting("cublaslt_prefer_grouped_gemm"),
 ]
 ATTENTION_SETTINGS: list[Setting] = [
     *_setting("flash_sdp_enabled", "sdp_use_flash"),

@@ -98,7 +98,9 @@ class Stack(nn.Module):
 
     def __init__(self, layers=8, width=64):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(layers)))
+        self.layers = nn.Sequential(
+            *(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(layers))
+        )
 
     def forward(self, rows=128):
         weight = self.layers[0][0].weight

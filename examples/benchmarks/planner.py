@@ -117,7 +117,9 @@ def main() -> None:
         print(f"| {name} | {statistics.mean(gaps):.1%} | {max(gaps):.1%} |")
     print(f"\n{len(step_gaps)} cases. In {misses} more, only the solver's plan fitted.")
     for share in (0.5, 0.1):
-        print(f"Planning 10,000 saved tensors into {share:.0%} takes {planning_seconds(10_000, share):.2f} s.")
+        print(
+            f"Planning 10,000 saved tensors into {share:.0%} takes {planning_seconds(10_000, share):.2f} s."
+        )
 
 
 if __name__ == "__main__":

@@ -147,7 +147,6 @@ class Ledger:
             old.locks += 1
             try:
                 self.make_room(old.nbytes)
-                books.wait_until_readable(old)
                 storage = old.storage
                 copy = self.retrying(lambda: copy_bytes(books.device, storage, 0, old.nbytes))
             finally:
@@ -250,7 +249,9 @@ class Ledger:
     def trim(self, *, force: bool = False) -> None:
         if self.monitor is not None:
             books = self.books
-            self.monitor.trim(books.used_bytes - books.arriving_bytes, force=force)
+            if force:
+                books.give_up_side_pool()
+            self.monitor.trim(books.measured_bytes, force=force)
             if 2 * books.used_bytes >= books.tally.peak_bytes:
                 self.monitor.note_growth()
             self._update_limit()
@@ -397,7 +398,7 @@ class Ledger:
         return hidden if self._waiting_price(value) < math.inf else math.inf
 
     def _watch(self, monitor: Monitor) -> None:
-        monitor.look(self.books.used_bytes - self.books.arriving_bytes, self.largest_bytes)
+        monitor.look(self.books.measured_bytes, self.largest_bytes)
         self._update_limit()
 
     def _update_limit(self) -> None:

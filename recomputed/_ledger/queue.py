@@ -10,8 +10,13 @@ that the work before it will reach, and stops at the first reload that would not
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Mapping
 
+import torch
+
+from recomputed import _torch
+from recomputed._errors import BudgetError
 from recomputed._ledger.ledger import Ledger
 from recomputed._ledger.lineage import Chain, chain_to
 from recomputed._ledger.restore import restore_ahead, start_reload
@@ -81,13 +86,15 @@ class Queue:
         for _, value in self._entries[self._cursor : self._cursor + _REPLAY_DEPTH]:
             if _is_dropped(value):
                 chain = chain_to(value)
-                if chain is None or any(v.storage is None or v.state is ARRIVING for v in chain.sources()):
+                if chain is None or not _suits_side_stream(chain):
                     return
                 if not may_set_global_random_state and chain.sets_global_random_state:
                     return
-                side_room = self._ledger.limit_bytes * _SIDE_SHARE - books.side_bytes
-                if _room_needed(chain) <= min(self._ledger.room_bytes, max(side_room, 0) + value.nbytes):
-                    restore_ahead(self._ledger, value)
+                side_room = max(self._ledger.limit_bytes * _SIDE_SHARE, 2 * value.nbytes) - books.side_bytes
+                if _room_needed(chain) <= min(self._ledger.room_bytes, side_room):
+                    # The side stream's pool may be refused memory that the program's has to spare.
+                    with contextlib.suppress(torch.OutOfMemoryError, BudgetError), books.streams.on_side():
+                        restore_ahead(self._ledger, value)
                 return
 
     def next_replay(self) -> tuple[Value, Chain] | None:
@@ -103,6 +110,17 @@ class Queue:
 
 def _is_dropped(value: Value) -> bool:
     return value.state is ABSENT and value.parcel is None and value.saves > 0
+
+
+def _suits_side_stream(chain: Chain) -> bool:
+    for recipe, _ in chain.steps:
+        # Its kernels may name the default stream, or share a workspace with those of backward.
+        if recipe.is_region:
+            return False
+        # An optimizer that runs inside backward would write the weight while the replay reads it.
+        if any(v.parameter and _torch.has_post_accumulate_hooks(v.parameter[0]) for v in recipe.inputs):
+            return False
+    return all(v.storage is not None and v.state is not ARRIVING for v in chain.sources())
 
 
 def _room_needed(chain: Chain) -> int:

@@ -38,8 +38,7 @@ def restore(ledger: Ledger, value: Value, *, ahead: bool = False) -> None:
 def restore_ahead(ledger: Ledger, value: Value) -> None:
     value.locks += 1
     try:
-        with ledger.books.streams.on_side():
-            restore(ledger, value, ahead=True)
+        restore(ledger, value, ahead=True)
     finally:
         value.locks -= 1
         ledger.books.settle(value)
@@ -81,7 +80,6 @@ class _Replay:
         finally:
             for recipe in pending:
                 self._reserve(recipe, -1)
-            self._books.streams.join()
 
     def _reserve(self, recipe: Recipe, change: int) -> None:
         for parent in recipe.inputs:

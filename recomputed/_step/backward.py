@@ -35,6 +35,9 @@ async def run_backward(worker: Worker, device: torch.device, backward: Callable[
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
             stack.enter_context(autocast.applied())
             stack.enter_context(same_stream())
+            # A GPU has one autograd thread. While it waited for the loop, another task's backward would
+            # block the loop waiting for it.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             backward()
 
     done = asyncio.wrap_future(worker.submit(lambda: context.run(run)))

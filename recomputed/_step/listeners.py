@@ -46,7 +46,8 @@ class Listeners:
         if loop is not None and on_caller:
             future = asyncio.run_coroutine_threadsafe(coroutine, loop)
         else:
-            self._lease = self._lease or service.acquire()
+            # Not the disk's loop: a hook may wait for the ledger, whose holder may be waiting for the disk.
+            self._lease = self._lease or service.acquire_own_loop("recomputed-hooks")
             future = self._lease.run_coroutine(coroutine)
         self._running[future] = on_caller
         future.add_done_callback(self._running.pop)

@@ -9,6 +9,7 @@ from typing import Any
 
 from recomputed._ledger.queue import Queue
 from recomputed._ledger.restore import restore_ahead
+from recomputed._ledger.values import PARAMETER
 from recomputed._step.listeners import Listeners
 from recomputed._step.step import Step
 from recomputed._step.worker import Worker
@@ -108,6 +109,9 @@ class _Work:
         if found is None or (on_worker and not all(r.can_run_on_worker() for r, _ in found[1].steps)):
             self._queue.start_reloads(None)
             return False
+        if on_worker:
+            inputs = (value for recipe, _ in found[1].steps for value in recipe.inputs)
+            step.read_in_background.update(value for value in inputs if value.state is PARAMETER)
         restore_ahead(step.ledger, found[0])
         return True
 
@@ -125,6 +129,7 @@ class _Work:
         books = self._step.books
         if not self._step.is_valid:
             return
+        self._step.check_background_reads()
         for value in list(books.leaving):
             if self._scope in (None, value.note.scope):
                 # Left to itself it would be freed, and backward would have to read it.
@@ -137,5 +142,4 @@ class _Work:
         self._queue.start_reloads(None)
         for value in list(books.arriving):
             books.finish_reload(value)
-        books.streams.wait_for_side()
         books.tally.mark_level(books.used_bytes)

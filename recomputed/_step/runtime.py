@@ -71,12 +71,11 @@ class Runtime:
         limit_bytes = min(activation_bytes, ledger.known_fit_bytes)
         if self._monitor is not None and budget.total is not None:
             total_bytes = resolve(budget.total, capacity)
-            self._monitor.begin_step(total_bytes, books.used_bytes, was_short=books.tally.evicted)
+            self._monitor.begin_step(total_bytes, books.measured_bytes, was_short=books.tally.evicted)
             limit_bytes = min(limit_bytes, self._monitor.target_bytes)
         books.tally = Tally(self.device)
         books.victims.prune(len(books.held))
         ledger.begin_step(activation_bytes)
-        books.streams.note_current()
         return self.learner.follow(limit_bytes, drifts=limit_bytes != budget.activations, link=self._link())
 
     def _link(self) -> Link | None:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
 
 from recomputed import _torch
-from recomputed._ledger.lineage import chain_to
+from recomputed._ledger.lineage import chain_to, is_intact
 from recomputed._ledger.queue import Queue
 from recomputed._ledger.restore import restore, start_urgent_reload
 from recomputed._ledger.values import (
@@ -71,6 +71,8 @@ class Step:
         self.limit_bytes = self.ledger.limit_bytes
         self.disk_bytes_before = runtime.store.disk_bytes_written
         self.saved_cells: dict[Cell, None] = {}
+        #: Weights that a worker has read while the program ran, and may have been writing.
+        self.read_in_background: set[Value] = set()
         self.scope_policy: CheckpointPolicy | None = None
         self._policy = policy
         self._lookahead = lookahead
@@ -256,6 +258,8 @@ class Step:
     def _enter_backward(self) -> None:
         if self.ledger.recording:
             self.end_recording()
+        if self.read_in_background:
+            self.check_background_reads()
         backward_id = _torch.backward_id()
         if backward_id != self._backward_id and backward_id != -1:
             self._backward_id, self._queue = backward_id, None
@@ -266,6 +270,14 @@ class Step:
                     self.ledger.trim()
                 self.ledger.monitor.note_growth()
 
+    def check_background_reads(self) -> None:
+        if any(weight.state is PARAMETER and not is_intact(weight) for weight in self.read_in_background):
+            raise CheckpointError(
+                "A parameter was modified in place while prefetch() may have been replaying ops that read it. "
+                "Wait for the prefetch first, or update parameters after backward."
+            )
+        self.read_in_background.clear()
+
     def _leave_backward(self) -> None:
         self._queue = None
         self.books.streams.wait_for_side()
@@ -273,6 +285,9 @@ class Step:
         if not self.saved_cells:
             while self.books.finish_retiring():
                 pass
+            if self.tally.evicted and not self.books.device.is_accelerator:
+                # The optimizer comes next, and its large blocks would come on top of what malloc has kept.
+                self.ledger.trim()
         self.tally.mark_level(self.books.used_bytes)
 
     def make_queue(self, scope: str | None = None) -> Queue:

@@ -28,7 +28,7 @@ class Worker:
         _workers.add(self)
 
     def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        if self._thread is None:
+        if self._thread is None or not self._thread.is_alive():  # A forked child inherits a dead one.
             self._thread = threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True)
             self._thread.start()
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()

@@ -55,7 +55,7 @@ def follows_the_world():
     except BudgetError as error:
         outcome["error"] = str(error)
     others.clear()
-    with scheduler:  # Until this step returns it, malloc keeps what was freed.
+    with scheduler:  # malloc keeps what was freed, until this step has it returned.
         model(8).backward()
     phase("memory given back", 2048)
     return outcome
@@ -98,7 +98,9 @@ def _unnamed_files():
 
 
 def killed(directory):
-    with RecomputeScheduler(MemoryBudget(activations=200 * KiB, disk="1GiB", disk_dir=directory)) as scheduler:
+    with RecomputeScheduler(
+        MemoryBudget(activations=200 * KiB, disk="1GiB", disk_dir=directory)
+    ) as scheduler:
         loss = Stack(layers=32)()
         print(scheduler.report().offloaded_bytes, loss.item(), flush=True)
         os.kill(os.getpid(), signal.SIGKILL)

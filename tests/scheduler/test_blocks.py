@@ -209,7 +209,9 @@ def test_a_saved_tensor_modified_in_place_raises(model, scheduler):
 
 def test_a_budget_that_cannot_be_met_says_what_would_do(device):
     model, small = Decoder().to(device), scheduler_with(4 * KiB)
-    with pytest.raises(BudgetError, match=r"needs .* at once, but activations=4 KiB.*shrink the batch") as caught:
+    with pytest.raises(
+        BudgetError, match=r"needs .* at once, but activations=4 KiB.*shrink the batch"
+    ) as caught:
         assert_exact(model, train(32), small)
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.needed_bytes > 4 * KiB

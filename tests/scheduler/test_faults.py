@@ -195,7 +195,11 @@ def test_ctrl_c_anywhere(policy):
     for _ in range(5):
         counter.calls = 0
         counter.during(lambda: model(16).backward(), scheduler)
-    points = [*range(1, 12), *range(12, counter.calls, counter.calls // 30), *range(counter.calls - 40, counter.calls, 2)]
+    points = [
+        *range(1, 12),
+        *range(12, counter.calls, counter.calls // 30),
+        *range(counter.calls - 40, counter.calls, 2),
+    ]
     interrupted = 0
     for point in points:
         try:

@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
+from recomputed import CheckpointError, PrefetchEvent
 from recomputed import CheckpointPolicy as Policy
-from recomputed import PrefetchEvent
 from tests.models import Decoder, Stack, train
 from tests.scheduler.leftovers import assert_clean
 from tests.support import assert_exact, assert_identical, offloading, outcome, recomputing, scheduler_with
@@ -64,10 +64,25 @@ def test_backward_may_start_while_it_is_at_work(device, make):
 
 def test_on_a_cpu_the_worker_replays_while_the_caller_is_idle():
     scheduler, threads, replayed = recomputing(), set(), threading.Event()
-    scheduler.register_prefetch_hook(lambda event: (threads.add(threading.current_thread().name), replayed.set()))
+    scheduler.register_prefetch_hook(
+        lambda event: (threads.add(threading.current_thread().name), replayed.set())
+    )
     step = with_prefetch(scheduler, 128, lambda prefetch: replayed.wait(60))
     assert_same_as_plain(Stack(), 128, step, scheduler)
     assert "recomputed-replay" in threads
+
+
+def test_a_weight_written_beside_the_worker_is_loud():
+    scheduler, model, replayed = recomputing(), Stack(), threading.Event()
+    scheduler.register_prefetch_hook(lambda event: replayed.set())
+    with scheduler:
+        loss = model()
+    scheduler.prefetch()
+    assert replayed.wait(60)
+    with torch.no_grad():
+        model.layers[0][0].bias.add_(1)
+    with pytest.raises(CheckpointError, match="Wait for the prefetch first"):
+        loss.backward()
 
 
 def test_after_the_block_and_with_nothing_to_do(device):
