@@ -123,8 +123,9 @@ class Tape:
             self.disturb(cell)
             cell.version = version
         elif not storage.resizable() and not (value.recipe is not None and value.recipe.is_region):
-            # NumPy has its memory, and writes without a trace.
-            self.disturb(cell)
+            # NumPy has its memory, and writes without a trace. Or it is the buffer of one of our reloads.
+            if value.state <= SHARED:
+                self.disturb(cell)
         return cell
 
     def _meet(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Cell | None:
@@ -187,6 +188,8 @@ class Tape:
     def supersede(self, cell: Cell, successor: Value) -> None:
         old = cell.value
         cell.snapshot = None
+        if old.policy is not None:
+            successor.policy = old.policy
         if old.state is ABSENT and not old.saves:
             cell.value = successor
             return

@@ -1,0 +1,131 @@
+"""Random programs under random budgets and policies, against plain autograd.
+
+Set RECOMPUTED_EXAMPLES to run that many fresh examples instead of the few seeded ones.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from recomputed import BudgetError, CheckpointPolicy
+from recomputed._ledger.verify import Verifier
+from tests.hazards import programs
+from tests.hazards.programs import TENSOR_BYTES, Program
+from tests.hazards.ways import assert_nothing_held, flush_autograd_queue
+from tests.support import assert_identical, scheduler_with
+
+EXAMPLES = int(os.environ.get("RECOMPUTED_EXAMPLES", 0))
+ROOMY = 2**12
+
+RECOMPUTE, OFFLOAD, SAVE = (
+    CheckpointPolicy.PREFER_RECOMPUTE,
+    CheckpointPolicy.PREFER_CPU_OFFLOAD,
+    CheckpointPolicy.PREFER_SAVE,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Error detected in:UserWarning")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    budget_tensors: int
+    has_tier: bool
+    #: The policy's answers, in a cycle.
+    answers: list
+    side_stream: bool
+    #: Whether each site's first replay is compared. That is only a net, and could hide a wrong recipe.
+    verifies: bool
+
+    def scheduler(self):
+        answers = itertools.cycle(self.answers)
+        return scheduler_with(
+            self.budget_tensors * TENSOR_BYTES,
+            disk="16MiB" if self.has_tier else 0,
+            policy=(lambda saved: next(answers)) if self.answers else None,
+            side_stream=self.side_stream,
+        )
+
+
+setups = st.builds(
+    Setup,
+    budget_tensors=st.sampled_from([ROOMY, ROOMY, 24, 16, 12, 8, 6, 4]),
+    has_tier=st.booleans(),
+    answers=st.just([RECOMPUTE])
+    | st.just([])
+    | st.lists(st.sampled_from([RECOMPUTE, OFFLOAD, SAVE, None]), min_size=1, max_size=4),
+    side_stream=st.booleans(),
+    verifies=st.booleans(),
+)
+
+
+def programs_on(device):
+    names = list(programs.INSTRUCTIONS if device.type == "cpu" else programs.ANYWHERE)
+    distances = st.sampled_from([0, 0, 0, 1, 1, 2, 3])
+    instruction = st.tuples(st.sampled_from(names), distances, distances, st.booleans())
+    return st.builds(
+        Program,
+        instructions=st.lists(st.lists(instruction, max_size=8), max_size=8).map(
+            lambda runs: [*itertools.chain(*runs)]
+        ),
+        holds_results=st.booleans(),
+        backward_after_block=st.booleans(),
+        backward_passes=st.sampled_from([1, 1, 2, 0]),
+    )
+
+
+def check(steps, setup, device):
+    """Return the reports of the steps that fitted."""
+    reports = []
+    allows = Verifier.allows if setup.verifies else lambda *args: True
+    with contextlib.closing(setup.scheduler()) as scheduler, mock.patch.object(Verifier, "allows", allows):
+        for seed, program in enumerate(steps):
+            errors, tensors = programs.run(program, contextlib.nullcontext(), device, seed)
+            try:
+                actual_errors, actual_tensors = programs.run(program, scheduler, device, seed)
+            except BudgetError:
+                assert setup.budget_tensors < ROOMY
+                continue
+            assert actual_errors == errors
+            assert_identical(actual_tensors, tensors)
+            reports.append(scheduler.report())
+            assert reports[-1].peak_activation_bytes <= setup.budget_tensors * TENSOR_BYTES
+            if errors:
+                flush_autograd_queue(device)
+            assert_nothing_held(scheduler)
+    return reports
+
+
+def test_random_programs_match_plain_autograd(device):
+    seen = collections.Counter()
+
+    @settings(
+        max_examples=EXAMPLES or 250,
+        derandomize=not EXAMPLES,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        pair=st.lists(programs_on(device), min_size=1, max_size=2),
+        order=st.sampled_from([[0], [0, 0, 0], [0, 0, -1, 0]]),
+        setup=setups,
+    )
+    def compare(pair, order, setup):
+        reports = check([pair[i] for i in order], setup, device)
+        seen["examples"] += 1
+        seen["steps"] += len(reports)
+        seen["over budget"] += len(order) - len(reports)
+        seen["recomputed"] += sum(report.recomputed_bytes > 0 for report in reports)
+        seen["offloaded"] += sum(report.offloaded_bytes > 0 for report in reports)
+        seen["planned"] += sum(report.predicted_peak_bytes is not None for report in reports)
+
+    compare()
+    print(dict(seen))
+    assert min(seen["recomputed"], seen["offloaded"], seen["planned"]) > seen["steps"] / 20
