@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import _torch
+from recomputed._regions.captures import Captures
 from recomputed._regions.debug import OpLog
 from recomputed._regions.environment import Environment, initialized_accelerator
 from recomputed._regions.inputs import Arguments
@@ -24,6 +27,8 @@ from recomputed._step.saved import Kept, Packed, check_version, unpack
 ContextFn = Callable[
     [], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]
 ]
+
+_RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +81,15 @@ class Call:
         self._function = function
         self._arguments = arguments
         self._options = options
+        self._captures = captures = Captures(function, leaves)
+        reachable = [*captures.values, *leaves]
         self._environment = Environment(
-            leaves, preserve_rng_state=options.preserve_rng_state, outer=outer and outer.environment
+            reachable, preserve_rng_state=options.preserve_rng_state, outer=outer and outer.environment
         )
         users_hooks = users_hooks or (outer and outer.users_hooks)
-        self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks, [])
-        self._modules = ModuleStates(function, leaves)
+        self.caches: list[dict[Any, Any]] = []
+        self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks, self.caches)
+        self._modules = ModuleStates(captures.layers, reachable, self._environment.preserve_generator)
         self._parameters = [Kept(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
         self._context = contextvars.copy_context()
         self._log = OpLog() if options.debug else None
@@ -90,14 +98,16 @@ class Call:
         self.finished = False
         #: Whether the function runs a backward of its own.
         self.takes_gradients = False
+        #: Whether backward has reached it, or it has been replayed for that.
+        self.is_due = False
         #: Why it cannot be replayed.
         self.obstacle: CheckpointError | None = None
-        #: Whether the forward saved the inputs of the regions inside it, as a replay does.
-        self.saved_inner_inputs = True
+        #: Whether the regions inside it keep their inputs through its hooks, or only show them to it.
+        self.keeps_inner_inputs = True
 
     def run_forward(self, args: Sequence[Any], kwargs: dict[str, Any], pack: Callable[..., Any]) -> Any:
         own_forward, own_replay = create_recompute_contexts()
-        users_forward, users_replay = self._options.context_fn()
+        users_forward, users_replay = _make_contexts(self._options.context_fn)
         self._replay_contexts = (own_replay, users_replay)
         returned = False
         with contextlib.ExitStack() as stack:
@@ -123,12 +133,13 @@ class Call:
                 "A device was first initialized inside a checkpoint region, so its random state before the "
                 "region is unknown. Use the device once before, or pass preserve_rng_state=False."
             )
+        self.obstacle = self._captures.end_forward()
         self.finished = True
         return result
 
-    def clear_caches(self) -> None:
-        for cache in self._surroundings.caches:
-            cache.clear()
+    def find_parameter(self) -> torch.Tensor | None:
+        """Before the forward: a weight that it is likely to use."""
+        return self._modules.find_parameter()
 
     def note_saved(self, tensor: torch.Tensor) -> int:
         """Return its position among the region's saved tensors."""
@@ -178,13 +189,14 @@ class Call:
         with contextlib.ExitStack() as stack:
             self._environment.apply(stack)
             self._modules.apply(stack)
+            self._captures.apply(stack)
             args, kwargs = self._arguments.join(inputs, writable)
             inputs.clear()
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(hooks.pack, unpack))
-            for context in (*self._replay_contexts, log or contextlib.nullcontext()):
-                stack.enter_context(context)
-            with contextlib.suppress(_EnoughSaved):
-                _call_uncompiled(self._function, args, kwargs)
+            run = functools.partial(_call_until_enough, self._function, args, kwargs)
+            for context in reversed((*self._replay_contexts, *([log] if log else []))):
+                run = functools.partial(_call_inside, context, run)
+            run()
 
     def _explain(self, problems: list[str], log: OpLog | None) -> str:
         lines = ["The replay of a checkpoint region saved different tensors than its forward.", *problems]
@@ -196,9 +208,43 @@ class Call:
         )
 
 
+def _make_contexts(context_fn: ContextFn) -> Sequence[contextlib.AbstractContextManager[Any]]:
+    contexts = context_fn() if callable(context_fn) else None
+    if not isinstance(contexts, tuple | list) or len(contexts) != 2:
+        raise TypeError(
+            "context_fn must be a function that returns two context managers, for forward and replay. "
+            "For selective contexts, pass functools.partial(create_selective_checkpoint_contexts, policy)."
+        )
+    return contexts
+
+
+def _call_inside(context: contextlib.AbstractContextManager[Any], run: Callable[[], None]) -> None:
+    if isinstance(context, contextlib.ContextDecorator):
+        # One made by `contextmanager` can be entered only once, but decorates any number of calls.
+        context(run)()
+    else:
+        with context:
+            run()
+
+
 @_torch.never_compiled
-def _call_uncompiled(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
-    function(*args, **kwargs)
+def _call_until_enough(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+    with contextlib.suppress(_EnoughSaved):
+        function(*args, **kwargs)
+
+
+def _may_be_unfilled() -> bool:
+    """RReLU saves its noise before its kernel draws it (torch 2.11 to 2.16), so a replay must not stop there.
+
+    A pack hook is not told its op. Its callers' code is the only sign, and a false alarm only costs time.
+    """
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame is not None and frame.f_code is not _call_until_enough.__code__:
+        if not _RRELU.isdisjoint(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class _NotKept:
@@ -219,7 +265,7 @@ class ReplayHooks:
         self._seen = call.seen
         self._receive: Callable[[int, torch.Tensor], None] | None = receive
         self._last_needed = last_needed
-        self.saves_inner_inputs = call.saved_inner_inputs
+        self.keeps_inner_inputs = call.keeps_inner_inputs
         self._keeps_graph = call.takes_gradients
         self.count = 0
         self.stopped = False
@@ -234,7 +280,11 @@ class ReplayHooks:
         self.count += 1
         if position < len(self._seen) and self._receive is not None and self._matches(position, tensor):
             self._receive(position, tensor)
-        if self._last_needed is not None and self._last_needed <= position < len(self._seen):
+        if (
+            self._last_needed is not None
+            and self._last_needed <= position < len(self._seen)
+            and not _may_be_unfilled()
+        ):
             self.stopped = True
             raise _EnoughSaved
         # The replay's own graph would keep every tensor alive until its end, and is rarely of any use.

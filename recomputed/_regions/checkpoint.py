@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,7 +67,12 @@ def checkpoint(
             "respect_saved_tensors_hooks": respect_saved_tensors_hooks,
         }
         return functools.partial(_decorate, options)
-    if use_reentrant or torch.compiler.is_compiling():
+    is_traced = torch.compiler.is_compiling() or _torch.is_tracing()
+    if use_reentrant or is_traced:
+        if not is_traced:
+            function = _with_state(function)
+        elif not torch.compiler.is_compiling():
+            kwargs.update(determinism_check=determinism_check, early_stop=early_stop)
         if context_fn is not noop_context_fn:
             kwargs["context_fn"] = context_fn
         if debug:
@@ -94,15 +100,34 @@ def checkpoint(
     )
 
 
+def _with_state(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For torch's reentrant checkpoint, which takes no contexts: every call but the first is a replay."""
+    forward, replay = create_recompute_contexts()
+    contexts = itertools.chain([forward], itertools.repeat(replay))
+
+    def run(*args: Any) -> Any:
+        with next(contexts):
+            return function(*args)
+
+    return run
+
+
 def _decorate(options: dict[str, Any], function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def as_region(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             return checkpoint(function, *args, **options)
         # The function's own keywords may have the names of the options.
-        return checkpoint(lambda a, k: function(*a, **k), args, kwargs, **options)
+        return checkpoint(
+            functools.partial(_call_with, function, tuple(kwargs)), *args, *kwargs.values(), **options
+        )
 
     return as_region
+
+
+def _call_with(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
 @_torch.never_compiled
@@ -119,15 +144,17 @@ def _run_region(
     owner = hooks and getattr(hooks[0], "__self__", None)
     is_ours = isinstance(owner, ThreadHooks | Region | ReplayHooks)
     call = Call(function, arguments, leaves, options, None if is_ours else hooks)
-    step = _step_for(leaves) if feeds_ledger(hooks) else None
+    step = _step_for(call, leaves) if feeds_ledger(hooks) else None
     region = Region(call) if step is None else ScheduledRegion(call, step)
-    if isinstance(owner, ReplayHooks) and not owner.saves_inner_inputs:
+    if isinstance(owner, ReplayHooks) and not owner.keeps_inner_inputs:
         hooks = None
+        for tensor in tensors:
+            owner.pack(tensor)
     with reserve_handle(region):
         return region.run(args, kwargs, tensors, hooks)
 
 
-def _step_for(leaves: list[Any]) -> Step | None:
+def _step_for(call: Call, leaves: list[Any]) -> Step | None:
     block = current_block()
     if block is None:
         return None
@@ -135,7 +162,13 @@ def _step_for(leaves: list[Any]) -> Step | None:
     for tensor in tensors:
         if tensor.requires_grad or block.step is None or not tensor.is_cpu:
             block.step_for(tensor)
+    # The first region of a step may make its own input, or take a batch that is still on the host.
+    if not any(t.requires_grad for t in tensors) and (weight := call.find_parameter()) is not None:
+        block.step_for(weight)
     return block.step
+
+
+_OPTIONS = tuple(checkpoint.__kwdefaults__ or ())
 
 
 def checkpoint_sequential(
@@ -152,10 +185,15 @@ def checkpoint_sequential(
     layers = list(functions)
     if isinstance(segments, bool) or not isinstance(segments, int) or not 1 <= segments <= len(layers):
         raise ValueError(f"segments must be from 1 to the {len(layers)} functions given, not {segments!r}.")
-    as_region = checkpoint(use_reentrant=use_reentrant, **options)
+    unknown = [name for name in options if name not in _OPTIONS]
+    if unknown:
+        raise ValueError(
+            f"checkpoint_sequential() got {unknown}, but takes only the options of checkpoint()."
+        )
     length = len(layers) // segments
     for start in range(0, length * (segments - 1), length):
-        input = as_region(functools.partial(_run_in_turn, *layers[start : start + length]))(input)
+        part = functools.partial(_run_in_turn, *layers[start : start + length])
+        input = checkpoint(part, input, use_reentrant=use_reentrant, **options)
     return _run_in_turn(*layers[length * (segments - 1) :], input)
 
 

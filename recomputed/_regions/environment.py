@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -41,16 +42,33 @@ class Environment:
         self._settings = _ON_HOST if self.accelerator is None else _ON_ACCELERATOR
         self._setting_values = self._settings.read()
         self._function_modes = _torch.function_modes()
+        self._has_subclass_functions = _torch.subclass_functions_enabled()
         # The modes that an outer region has added count its ops, and must not see these again.
         self._dispatch_modes: list[Any] = (
             outer._dispatch_modes if outer else [m for m in _torch.dispatch_modes() if _is_users(m)]
         )
-        self._sources: list[_Source] = []
+        self._preserves = preserve_rng_state
+        self._random_states: dict[object, tuple[_Source, Any]] = {}
         if preserve_rng_state:
-            generators = [torch.default_generator, *(g for g in leaves if isinstance(g, torch.Generator))]
-            self._sources = [(random.getstate, random.setstate), *map(_device_source, accelerators)]
-            self._sources += [(generator.get_state, generator.set_state) for generator in generators]
-        self._random_states = [read() for read, _ in self._sources]
+            self._preserve(random, (random.getstate, random.setstate))
+            if (numpy_random := sys.modules.get("numpy.random")) is not None:
+                self._preserve(numpy_random, (numpy_random.get_state, numpy_random.set_state))
+            for device in filter(_is_initialized, accelerators):
+                self._preserve(device, _device_source(device))
+            for leaf in (torch.default_generator, *leaves):
+                if type(leaf) is torch.Generator:
+                    self.preserve_generator(leaf)
+                elif type(leaf) is random.Random:
+                    self._preserve(leaf, (leaf.getstate, leaf.setstate))
+
+    def preserve_generator(self, generator: torch.Generator) -> None:
+        """Call it before the region's first draw from `generator`."""
+        if self._preserves:
+            self._preserve(generator, (generator.get_state, generator.set_state))
+
+    def _preserve(self, key: object, source: _Source) -> None:
+        if key not in self._random_states:
+            self._random_states[key] = source, source[0]()
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         modes, function_modes = _torch.dispatch_modes(), _torch.function_modes()
@@ -61,14 +79,22 @@ class Environment:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(_torch.observed())
         undo.enter_context(torch.enable_grad())
+        if self._has_subclass_functions:
+            undo.enter_context(_torch.with_subclass_functions())
         undo.enter_context(self._autocast.applied())
         undo.enter_context(self._settings.applied(self._setting_values))
         if self.accelerator is not None:
             undo.enter_context(torch.get_device_module(self.accelerator).device(self.accelerator))
-        for read, write in self._sources:
+        # Backwards, so that the earliest state wins where two of them are one generator.
+        for (read, write), state in reversed(self._random_states.values()):
             undo.callback(write, read())
-        for (_, write), state in zip(self._sources, self._random_states, strict=True):
             write(state)
+
+
+def _is_initialized(device: torch.device) -> bool:
+    """A fake tensor can name a device that is not there."""
+    module: Any = getattr(torch, device.type, None)
+    return hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()
 
 
 def _device_source(device: torch.device) -> _Source:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import _torch
@@ -29,6 +31,8 @@ class _Traits(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     attributes: dict[str, Any]
+    #: For forward-mode differentiation, which saves tensors of its own.
+    tangent: torch.Tensor | None
 
 
 class Arguments:
@@ -65,7 +69,10 @@ class Arguments:
 
         self._args = [template(argument) for argument in args]
         self._kwargs = {name: template(argument) for name, argument in kwargs.items()}
-        self._traits = [_Traits(t.requires_grad, t.is_leaf, dict(t.__dict__)) for t in tensors]
+        self._traits = [
+            _Traits(t.requires_grad, t.is_leaf, dict(t.__dict__), forward_ad.unpack_dual(t).tangent)
+            for t in tensors
+        ]
         return self, tensors, all_leaves
 
     def join(
@@ -102,6 +109,9 @@ def _revive(tensor: torch.Tensor, traits: _Traits, writable: bool) -> torch.Tens
         revived = tensor.detach().requires_grad_()
     else:
         revived = _Alias.apply(torch.empty(0, device="cpu", requires_grad=True), [tensor])
+    if traits.tangent is not None:
+        with contextlib.suppress(RuntimeError):  # Its level has ended. The replay then fails its check.
+            revived = forward_ad.make_dual(revived, traits.tangent)
     if type(revived) is torch.Tensor:
         revived.__dict__.update(traits.attributes)
     return revived

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +22,8 @@ _HOOK_KEY = -0x7EC0
 # Small buffers are always copied, since BatchNorm writes its own without changing their versions.
 _SMALL_BYTES = 256 * 1024
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Attributes that choose what a module does, such as an adapter's name. Integers are more often counters.
+_SWITCHES = frozenset({bool, str, float, type(None), list, torch.Generator})
 
 _watchers: contextvars.ContextVar[tuple[ModuleStates, ...]] = contextvars.ContextVar("watchers", default=())
 #: Modules whose large buffers a forward has left alone, such as masks and frozen weights.
@@ -34,10 +35,11 @@ class _State:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.training = module.training
+        self.switches = {name: value for name, value in vars(module).items() if type(value) in _SWITCHES}
         self.parameters = {
-            name: (parameter, parameter.requires_grad)
+            name: (parameter, parameter.requires_grad, _torch.version_of(parameter))
             for name, parameter in _torch.own_parameters(module).items()
-            if type(parameter) in _PLAIN
+            if type(parameter) in _PLAIN and not parameter.is_inference()
         }
         self.buffers = dict(_torch.own_buffers(module))
         self.copies: dict[str, torch.Tensor] = {}
@@ -51,6 +53,12 @@ class _State:
                         self.copies[name] = buffer.clone()
 
     def end_forward(self) -> None:
+        attributes = vars(self.module)
+        self.switches = {
+            name: value
+            for name, value in self.switches.items()
+            if attributes.get(name) is value and (type(value) is not list or _are_names(value))
+        }
         written = [name for name, at in self.versions.items() if _torch.version_of(self.buffers[name]) != at]
         for name in list(self.versions):
             if name not in written:
@@ -61,7 +69,10 @@ class _State:
             _constant.discard(self.module)
         elif self.versions:
             _constant.add(self.module)
-        self.versions.update((name, _torch.version_of(p)) for name, (p, _) in self.parameters.items())
+        # A module that writes its own weight, as an embedding with `max_norm` does, does so at every call.
+        for name, (parameter, _, version) in self.parameters.items():
+            if _torch.version_of(parameter) == version:
+                self.versions[name] = version
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         module = self.module
@@ -69,8 +80,13 @@ class _State:
         if module.training != self.training:
             undo.callback(setattr, module, "training", module.training)
             module.training = self.training
+        attributes = vars(module)
+        for name, value in self.switches.items():
+            if attributes.get(name, value) is not value:
+                undo.callback(attributes.__setitem__, name, attributes[name])
+                attributes[name] = value
         parameters, buffers = _torch.own_parameters(module), _torch.own_buffers(module)
-        for name, (parameter, requires_grad) in self.parameters.items():
+        for name, (parameter, requires_grad, _) in self.parameters.items():
             if parameters.get(name) is not parameter and type(parameters.get(name)) in _PLAIN:
                 undo.callback(parameters.__setitem__, name, parameters[name])
                 parameters[name] = parameter
@@ -92,24 +108,34 @@ class _State:
                 )
 
 
+def _are_names(values: list[object]) -> bool:
+    return bool(values) and all(type(value) is str for value in values)
+
+
 class ModuleStates:
-    def __init__(self, function: object, arguments: Iterable[object]) -> None:
+    def __init__(
+        self,
+        callables: Iterable[object],
+        reachable: Iterable[object],
+        preserve: Callable[[torch.Generator], None],
+    ) -> None:
         self._states: dict[int, _State] = {}
-        wrapped = list(_unwrap(function))
-        roots = [m for m in (*wrapped, *arguments, *_captured(wrapped)) if isinstance(m, Module)]
+        self._preserve = preserve
+        roots = [module for module in reachable if isinstance(module, Module)]
         # Compiled code calls no hooks, and warns about them. Its modules are found by looking instead.
-        self._hooked = not any(map(_torch.is_compiled_function, wrapped)) and not any(
-            map(_is_compiled, roots)
-        )
-        if self._hooked:
-            # A bound method, such as `forward`, is called without hooks.
-            self._found = [module for module in wrapped if isinstance(module, Module)]
-        else:
-            self._found = [module for root in roots for module in root.modules()]
+        self._hooked = not (any(map(_torch.is_compiled_function, callables)) or any(map(_is_compiled, roots)))
+        # A method, such as `forward`, is called without hooks.
+        self._found = roots if self._hooked else [module for root in roots for module in root.modules()]
+
+    def find_parameter(self) -> torch.Tensor | None:
+        return next((p for module in self._found for p in module.parameters() if type(p) in _PLAIN), None)
 
     def note(self, module: Module) -> None:
         if id(module) not in self._states:
-            self._states[id(module)] = _State(module)
+            state = self._states[id(module)] = _State(module)
+            for value in state.switches.values():
+                if type(value) is torch.Generator:
+                    self._preserve(value)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -162,30 +188,6 @@ class _GlobalHook:
 
 
 _hook = _GlobalHook()
-
-
-def _unwrap(function: object) -> Iterator[object]:
-    """`function`, and the callables and objects that it is a thin layer over."""
-    while function is not None:
-        yield function
-        if isinstance(function, Module):
-            return
-        if isinstance(function, functools.partial):
-            yield from function.args
-            function = function.func
-        else:
-            owner = getattr(function, "__self__", None)
-            function = getattr(function, "__wrapped__", None) if owner is None else owner
-
-
-def _captured(callables: Iterable[object]) -> Iterator[object]:
-    for function in callables:
-        code = None if isinstance(function, Module) else getattr(function, "__code__", None)
-        if code is not None:
-            for cell in getattr(function, "__closure__", None) or ():
-                with contextlib.suppress(ValueError):
-                    yield cell.cell_contents
-            yield from map(getattr(function, "__globals__", {}).get, code.co_names)
 
 
 def _is_compiled(root: Module) -> bool:

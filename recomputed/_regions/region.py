@@ -44,9 +44,6 @@ class Region:
         self._keep: Callable[[torch.Tensor], Packed] = Kept
         self._replaying = threading.RLock()
 
-    def __del__(self) -> None:
-        self.call.clear_caches()
-
     def run(
         self,
         args: Sequence[Any],
@@ -59,7 +56,9 @@ class Region:
         for held, tensor in zip(inputs, tensors, strict=True):
             held.end_forward(tensor)
         if any(held.written for held in inputs):
-            self.call.obstacle = aliasing_error(tensors, [held.written for held in inputs])
+            self.call.obstacle = self.call.obstacle or aliasing_error(
+                tensors, [held.written for held in inputs]
+            )
         return result
 
     @_torch.never_compiled
@@ -119,7 +118,8 @@ class Region:
 
         # The inputs may be the saved tensors of an outer region, which this session then replays too.
         with activated(active), torch.profiler.record_function("recomputed::replay region"):
-            inputs, writable = self._get_inputs()
+            with torch.inference_mode(False), _torch.with_subclass_functions():
+                inputs, writable = self._get_inputs()
             self.call.replay(inputs, writable, receive, max(needed), active)
         for slot, result in results.items():
             slot.results[session] = result

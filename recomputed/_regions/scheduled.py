@@ -1,7 +1,8 @@
 """A region under a scheduler: a permission to replay, used only for what no recorded op can rebuild.
 
 Its saved tensors go to the ledger like any others. Those without an op recipe get the region as their
-recipe, and private copies of the region's inputs are that recipe's inputs.
+recipe, and private copies of the region's inputs are that recipe's inputs. An inner region's copies can in
+turn be made by the outer one.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from recomputed import _torch
 from recomputed._ledger.lineage import missing_ancestry
 from recomputed._ledger.restore import restore_ahead
-from recomputed._ledger.values import ABSENT, HELD, SHARED, Bench, Cell, Geometry, Recipe, Value
+from recomputed._ledger.values import ABSENT, HELD, SHARED, Bench, Cell, Geometry, Recipe, Value, copy_bytes
 from recomputed._record.recipe import Operand
 from recomputed._record.tape import REGION
 from recomputed._regions.call import Call
@@ -27,6 +28,7 @@ from recomputed._step.step import Step
 
 # Until it has been timed, a region is taken to do this much arithmetic for each byte that it saves.
 _FLOPS_PER_BYTE = 200
+_TIE_BREAK = 1e-9
 
 
 class RegionRecipe(Recipe):
@@ -43,11 +45,17 @@ class RegionRecipe(Recipe):
         self.outputs: dict[int, weakref.ref[Value]] = {}
         #: The position that a replay has to reach before that value has had its last write.
         self.complete_at: dict[int, int] = {}
+        #: For the positions that are copies of an inner region's inputs, the first byte that was copied.
+        self.copied_from: dict[int, int] = {}
 
     def seconds_for(self, value: Value) -> float:
-        return self.note.seconds * value.nbytes / max(self.saved_bytes, 1)
+        # Dropped together, its tensors share one replay. Once backward is here, each would cost another.
+        share = 1 if self._call.is_due else value.nbytes / max(self.saved_bytes, 1)
+        # Equal regions must go one after another, oldest first, and not as rounding errors interleave them.
+        return self.note.seconds * share * (1 + self.note.index * _TIE_BREAK)
 
     def replay(self, bench: Bench) -> None:
+        self._call.is_due = True
         wanted = {
             position: value
             for position, reference in self.outputs.items()
@@ -60,7 +68,10 @@ class RegionRecipe(Recipe):
             if value is not None and value not in delivered and bench.wants(value):
                 delivered.add(value)
                 with _torch.unobserved():
-                    bench.deliver(value, tensor.untyped_storage())
+                    storage, start = tensor.untyped_storage(), self.copied_from.get(position)
+                    if start is not None:
+                        storage = copy_bytes(bench.device, storage, start, start + value.nbytes)
+                    bench.deliver(value, storage)
 
         # Only the first position of each is needed, as a later one is the same storage again.
         first = {value: position for position, value in reversed(wanted.items())}
@@ -69,13 +80,19 @@ class RegionRecipe(Recipe):
 
     def _copy_inputs(self, bench: Bench) -> list[torch.Tensor]:
         # The function may write them, and may save them, which makes them other values' storages.
-        storages = {value: bench.take(value) for value in self.inputs}
-        return [
-            operand.unpack("An input of a checkpoint region")
-            if isinstance(operand, Kept)
-            else operand.geometry.on(storages[operand.value])  # type: ignore[index]
-            for operand in self._operands
-        ]
+        with torch.inference_mode(False), _torch.unobserved():
+            storages = {value: bench.take(value) for value in self.inputs}
+            return [
+                operand.unpack("An input of a checkpoint region")
+                if isinstance(operand, Kept)
+                else operand.geometry.on(storages[operand.value])  # type: ignore[index]
+                for operand in self._operands
+            ]
+
+
+def _clear_all(caches: list[dict[Any, Any]]) -> None:
+    for cache in caches:
+        cache.clear()
 
 
 class ScheduledRegion(Region):
@@ -83,7 +100,7 @@ class ScheduledRegion(Region):
 
     def __init__(self, call: Call, step: Step) -> None:
         super().__init__(call)
-        call.saved_inner_inputs = False
+        call.keeps_inner_inputs = False
         self._step = step
         self._recipe: RegionRecipe | None = None
         self._positions: dict[Cell, list[int]] = {}
@@ -103,6 +120,10 @@ class ScheduledRegion(Region):
         tape = self._step.tape
         guards = [Kept(tensor) for tensor in tensors]
         operands = list(map(self._copy_input, tensors))
+        around = hooks and getattr(hooks[0], "__self__", None)
+        if isinstance(around, ScheduledRegion):
+            for tensor, operand in zip(tensors, operands, strict=True):
+                around._offer_copy(tensor, operand)
         note = tape.new_note(REGION, 0)
         complete = [operand for operand in operands if operand is not None]
         if len(complete) == len(operands):
@@ -117,14 +138,20 @@ class ScheduledRegion(Region):
             tape.region = outer
             self._positions.clear()
             self._partial.clear()
+            if not self.call.finished:
+                _clear_all(self.call.caches)
         if stopwatch is not None:
             stopwatch.stop()
             note.stopwatch = stopwatch
         note.seconds = known_seconds or note.seconds
         if any(guard.is_stale for guard in guards):
-            self.call.obstacle = aliasing_error(tensors, [guard.is_stale for guard in guards])
+            self.call.obstacle = self.call.obstacle or aliasing_error(
+                tensors, [guard.is_stale for guard in guards]
+            )
         if self._recipe is not None and tape.lockstep_events != lockstep_events:
             self._always_replay(complete)
+        if self.call.caches:
+            self._finalizer = self._step.runtime.when_freed(_clear_all, self.call.caches)
         self._step.runtime.run(self._drop_unused_copies)
         return result
 
@@ -180,7 +207,24 @@ class ScheduledRegion(Region):
         value, recipe = cell.value, self._recipe
         if recipe is None or value.recipe is not None or value.state is not SHARED or value.uses:
             return
-        position = self._positions[cell][0]
+        self._make(value, recipe, self._positions[cell][0], complete_at)
+
+    def _offer_copy(self, tensor: torch.Tensor, operand: Operand | Kept | None) -> None:
+        """An inner region has copied `tensor`. A replay of this one passes that point again."""
+        position = len(self._slots)
+        super().pack(tensor)
+        recipe = self._recipe
+        if recipe is None or not isinstance(operand, Operand) or (value := operand.value) is None:
+            return
+        # A copy from before this region is, or may come to be, among what its replay starts from.
+        is_new = value.note.index > recipe.note.index
+        is_whole = self._step.tape.find(tensor.untyped_storage()) not in self._partial
+        if value.recipe is None and value.on_hand and is_new and is_whole:
+            skipped = int(tensor.storage_offset()) - operand.geometry.offset
+            recipe.copied_from[position] = skipped * tensor.element_size()
+            self._make(value, recipe, position, position)
+
+    def _make(self, value: Value, recipe: RegionRecipe, position: int, complete_at: int) -> None:
         if position not in recipe.outputs:
             recipe.saved_bytes += value.nbytes
             if self._step.follower.pattern is None:
@@ -195,10 +239,18 @@ class ScheduledRegion(Region):
     def unpack(self, slot: Slot) -> torch.Tensor:
         if slot.saved is None:
             return super().unpack(slot)
+        self.call.is_due = True
         active = explicit_session()
         if active is not None and active.session.id is not None:
             active.session.join(self)
+            if active.session not in self._restored:
+                self._restored[active.session] = [weakref.ref(value) for value in self._absent_values()]
         return slot.saved.unpack()
+
+    def _absent_values(self) -> list[Value]:
+        """In the order in which backward is likely to need them."""
+        values = [slot.saved.cell.value for slot in self._live_slots() if isinstance(slot.saved, Saved)]
+        return [value for value in reversed(values) if value.state is ABSENT]
 
     def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
         assert self._saved_inputs is not None
@@ -214,13 +266,11 @@ class ScheduledRegion(Region):
     def _restore(self, restored: list[weakref.ref[Value]]) -> None:
         step = self._step
         step.end_recording()
-        values = [slot.saved.cell.value for slot in self._live_slots() if isinstance(slot.saved, Saved)]
-        absent = [value for value in reversed(values) if value.state is ABSENT]
+        absent = self._absent_values()
         restored += map(weakref.ref, absent)
         for value in absent:
             if value.state is ABSENT and value.saves and value.nbytes <= step.ledger.room_bytes:
                 restore_ahead(step.ledger, value)
-        step.books.streams.wait_for_side()
 
     def forget(self, session: Session) -> None:
         super().forget(session)

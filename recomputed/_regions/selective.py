@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.utils.checkpoint
 from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy
 
 import offload
@@ -19,23 +18,15 @@ from recomputed._ledger.values import ABSENT, make_witness
 from recomputed._record.ops import Op, describe
 from recomputed._record.recipe import tensors_in
 from recomputed._regions.call import surroundings
+from recomputed._regions.policy import OFFLOADS, Policy, PolicyFn, contexts_for_compiler
+from recomputed._regions.policy import SelectiveCheckpointContext as SelectiveCheckpointContext
+from recomputed._regions.state import is_recomputing
 from recomputed._step.hooks import current_block
 from recomputed._step.saved import Hooked, Kept, Saved
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
 
-PolicyFn = Callable[..., CheckpointPolicy | bool]
-
 _RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-_OFFLOADS = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
-
-
-class SelectiveCheckpointContext(torch.utils.checkpoint.SelectiveCheckpointContext):
-    """The first argument of a selective policy. The policy is asked after the op has run."""
-
-    def __init__(self, *, is_recompute: bool, op_output: Any = None) -> None:
-        self.is_recompute = is_recompute
-        self.op_output = op_output
 
 
 def create_selective_checkpoint_contexts(
@@ -48,52 +39,11 @@ def create_selective_checkpoint_contexts(
             `CheckpointPolicy` member, or `True` to cache and `False` to replay. The forward's answer counts.
         allow_cache_entry_mutation: Whether a replay may use a cached result that has been written since.
     """
-    policy = _as_policy(policy_fn_or_list)
+    policy = Policy(policy_fn_or_list)
     if torch.compiler.is_compiling() or _torch.is_tracing():
-        return torch.utils.checkpoint.create_selective_checkpoint_contexts(  # type: ignore[no-any-return]
-            functools.partial(_ask_for_compiler, policy), allow_cache_entry_mutation
-        )
+        return contexts_for_compiler(policy, allow_cache_entry_mutation)
     cache: dict[tuple[Op, int], _Entry] = {}
     return _Caching(policy, cache), _Skipping(policy, cache, allow_cache_entry_mutation)
-
-
-def _as_policy(given: PolicyFn | Sequence[_torch.OpOverload]) -> PolicyFn:
-    if isinstance(given, list | tuple | set | frozenset):
-        for op in given:
-            if not isinstance(op, _torch.OpOverload | _torch.HigherOrderOperator):
-                hint = f", such as {op}.default" if isinstance(op, _torch.OpOverloadPacket) else ""
-                raise ValueError(f"{op!r} in the list of ops is not an OpOverload. Name one overload{hint}.")
-        ops = frozenset(given)
-        return lambda _context, op, /, *args, **kwargs: op in ops
-    if not callable(given):
-        raise TypeError(f"policy_fn_or_list must be a function or a list of ops, not {type(given).__name__}.")
-    return given
-
-
-def _ask(policy: PolicyFn, context: Any, op: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    answer = policy(context, op, *args, **kwargs)
-    if isinstance(answer, bool):
-        return CheckpointPolicy.MUST_SAVE if answer else CheckpointPolicy.PREFER_RECOMPUTE
-    if not isinstance(answer, CheckpointPolicy):
-        raise TypeError(
-            f"The policy returned {answer!r} for {op}. Return a CheckpointPolicy member or a bool."
-        )
-    return answer
-
-
-def _ask_for_compiler(
-    policy: PolicyFn, context: Any, op: Any, /, *args: Any, **kwargs: Any
-) -> CheckpointPolicy:
-    context = SelectiveCheckpointContext(
-        is_recompute=context.is_recompute, op_output=getattr(context, "op_output", None)
-    )
-    answer = _ask(policy, context, op, *args, **kwargs)
-    if answer in _OFFLOADS:
-        raise ValueError(
-            f"The policy returned {answer.name} for {op}, and torch.compile cannot offload. Return a save or "
-            "recompute policy, or put the region around the compiled code."
-        )
-    return answer
 
 
 class _Cached(NamedTuple):
@@ -102,15 +52,27 @@ class _Cached(NamedTuple):
     version: int
 
 
+class _Draw(NamedTuple):
+    generator: torch.Generator
+    before: torch.Tensor
+    after: torch.Tensor
+
+    def skip(self) -> None:
+        # Anywhere else, the generator is not one that the replay has rewound and will put back.
+        with _torch.unobserved():
+            if torch.equal(self.generator.get_state(), self.before):
+                self.generator.set_state(self.after)
+
+
 class _Entry(NamedTuple):
     leaves: list[Any]
     structure: Any
     #: Skipping a random op must leave the generator where running it would.
-    generator: tuple[torch.Generator, torch.Tensor] | None
+    draw: _Draw | None
 
 
 class _Counting(_torch.DispatchMode):
-    def __init__(self, policy: PolicyFn, cache: dict[tuple[Op, int], _Entry]) -> None:
+    def __init__(self, policy: Policy, cache: dict[tuple[Op, int], _Entry]) -> None:
         super().__init__()
         self._policy = policy
         self._cache = cache
@@ -119,6 +81,10 @@ class _Counting(_torch.DispatchMode):
     def __enter__(self) -> Any:
         self._counts.clear()
         return super().__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        self._policy.raise_hidden_error(error)
 
     def _key(self, func: Any, args: tuple[Any, ...]) -> tuple[Op, int] | None:
         """`None` for an op that has to run both times."""
@@ -144,19 +110,20 @@ class _Caching(_Counting):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if func in SAC_IGNORED_OPS:
-            return result
-        context = SelectiveCheckpointContext(is_recompute=False, op_output=result)
-        answer = _ask(self._policy, context, func, *args, **kwargs)
+            return func(*args, **kwargs)
+        generator = _generator_of(describe(func), args, kwargs)
+        before = None if generator is None else generator.get_state()
+        result = func(*args, **kwargs)
+        answer = self._policy.ask(False, result, func, args, kwargs)
         key = self._key(func, args)
-        if key is None:
+        # When an outer region's replay runs this forward again, nothing will read its cache.
+        if key is None or is_recomputing():
             return result
-        tensors = tensors_in(result)
         block = current_block()
         step = block.step if block else None
         if step is not None and answer in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_SAVE):
-            for tensor in tensors:
+            for tensor in tensors_in(result):
                 step.set_policy(tensor, answer)
         # The scheduler keeps what autograd saves, and may need the room that a mere preference would take.
         if answer not in _RECOMPUTES and (step is None or answer is not CheckpointPolicy.PREFER_SAVE):
@@ -164,14 +131,15 @@ class _Caching(_Counting):
             leaves = [
                 _store(leaf, answer, step) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves
             ]
-            generator = _generator_of(key[0], args, kwargs, tensors)
-            drawn = (generator, generator.get_state()) if generator else None
-            self._cache[key] = _Entry(leaves, structure, drawn)
+            draw = None
+            if generator is not None and before is not None:
+                draw = _Draw(generator, before, generator.get_state())
+            self._cache[key] = _Entry(leaves, structure, draw)
         return result
 
 
 class _Skipping(_Counting):
-    def __init__(self, policy: PolicyFn, cache: dict[tuple[Op, int], _Entry], allows_mutation: bool) -> None:
+    def __init__(self, policy: Policy, cache: dict[tuple[Op, int], _Entry], allows_mutation: bool) -> None:
         super().__init__(policy, cache)
         self._allows_mutation = allows_mutation
 
@@ -189,17 +157,11 @@ class _Skipping(_Counting):
         else:
             leaves = [self._load(leaf, func) if type(leaf) is _Cached else leaf for leaf in entry.leaves]
             result = _torch.tree_unflatten(leaves, entry.structure)
-            if entry.generator is not None:
-                entry.generator[0].set_state(entry.generator[1])
+            if entry.draw is not None:
+                entry.draw.skip()
             if key and _torch.backward_id() != -1 and not _torch.backward_keeps_graph():
                 del self._cache[key]
-        _ask(
-            self._policy,
-            SelectiveCheckpointContext(is_recompute=True, op_output=result),
-            func,
-            *args,
-            **kwargs,
-        )
+        self._policy.ask(True, result, func, args, kwargs)
         return result
 
     def _load(self, cached: _Cached, func: Any) -> torch.Tensor:
@@ -219,10 +181,10 @@ class _Skipping(_Counting):
 def _store(tensor: torch.Tensor, answer: CheckpointPolicy, step: Step | None) -> _Cached:
     around = surroundings.get()
     ordinary = _torch.is_ordinary(tensor)
-    if step is None and ordinary and answer in _OFFLOADS:
+    if step is None and ordinary and answer in OFFLOADS:
         step = _unscheduled_step(tensor.device)
     packed: Saved | Kept | Hooked
-    if around is not None and around.respects_hooks and around.users_hooks and answer not in _OFFLOADS:
+    if around is not None and around.respects_hooks and around.users_hooks and answer not in OFFLOADS:
         packed = Hooked(_torch.detach_below_autograd(tensor), around.users_hooks)
     else:
         packed = Kept(tensor) if step is None else step.pack(tensor, answer)
@@ -242,12 +204,16 @@ def _is_dropped(leaf: Any) -> bool:
     return value.state is ABSENT and value.parcel is None
 
 
-def _generator_of(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[torch.Tensor]
-) -> torch.Generator | None:
-    if not (op.is_random and results) or op.argument("generator", args, kwargs) is not None:
+def _generator_of(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator | None:
+    if not op.is_random:
         return None
-    device = offload.device_for(results[0].device)
+    generator: torch.Generator | None = op.argument("generator", args, kwargs)
+    if generator is not None:
+        return generator
+    tensors = tensors_in(args)
+    device = offload.device_for(
+        kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+    )
     return device.default_generator() if device else None
 
 

@@ -10,7 +10,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch.utils.checkpoint
 from torch.utils.checkpoint import CheckpointError
@@ -35,13 +35,24 @@ class Session:
         #: `None` for one that the user did not ask for.
         self.id = session_id
         self.open_contexts = 0
-        self.regions: weakref.WeakSet[Replayable] = weakref.WeakSet()
+        # Not a `WeakSet`, whose callbacks would be the first Python code to run after a kernel of backward,
+        # and would swallow a Ctrl-C that came during it.
+        self._regions: list[weakref.ref[Replayable]] = []
+        self._prune_at = 64
+
+    @property
+    def regions(self) -> list[Replayable]:
+        return [region for reference in self._regions if (region := reference()) is not None]
 
     def join(self, region: Replayable) -> None:
         with _lock:
             self.check_rivals(region)
-            self.regions.add(region)
-            region.sessions.add(self)
+            if self not in region.sessions:
+                region.sessions.add(self)
+                self._regions.append(weakref.ref(region))
+            if len(self._regions) > self._prune_at:
+                self._regions = [weakref.ref(region) for region in self.regions]
+                self._prune_at = 2 * len(self._regions) + 64
 
     def check_rivals(self, region: Replayable) -> None:
         for other in region.sessions if self.open_contexts else ():
@@ -53,17 +64,20 @@ class Session:
 
     def clear(self) -> None:
         with _lock:
-            regions = list(self.regions)
-            self.regions.clear()
+            regions, self._regions = self.regions, []
             for region in regions:
                 region.sessions.discard(self)
         for region in regions:
             region.forget(self)
 
 
-class Active(NamedTuple):
-    session: Session
-    retains: bool
+class Active:
+    """One use of a session: a context, an unpack or an early replay."""
+
+    def __init__(self, session: Session, retains: bool) -> None:
+        self.session = session
+        self.retains = retains
+        self.is_over = False
 
 
 _lock = threading.RLock()
@@ -96,12 +110,12 @@ def explicit_session() -> Active | None:
         if inherited is not None and inherited[0] != threading.get_ident():
             active = inherited[1]
     # A task that was started inside a context has a copy of the variable, which outlives the context.
-    return active if active and (active.session.id is None or active.session.open_contexts) else None
+    return None if active is None or active.is_over else active
 
 
 def session_for_other_threads() -> tuple[int, Active] | None:
     active = explicit_session()
-    return active and (threading.get_ident(), active)
+    return None if active is None else (threading.get_ident(), active)
 
 
 @contextlib.contextmanager
@@ -110,7 +124,12 @@ def session_for_unpack() -> Iterator[Active]:
     if active is not None:
         yield Active(active.session, active.retains or group is not None)
     elif group is not None:
-        yield Active(_by_group.setdefault(group, Session()), True)
+        with _lock:
+            session = _by_group.get(group)
+            if session is None:
+                session = _by_group[group] = Session()
+                weakref.finalize(group, session.clear).atexit = False  # type: ignore[misc]
+        yield Active(session, True)
     elif (backward_id := _torch.backward_id()) != -1:
         session = _by_backward.get(backward_id)
         if session is None:
@@ -141,13 +160,10 @@ def activated(active: Active) -> Iterator[None]:
 
 
 class GraphExecGroup(torch.utils.checkpoint.GraphExecGroup):
-    """Backward calls inside this context share one replay of each region, and may share tensors."""
+    """Backward calls inside this context share one replay of each region, and may share tensors.
 
-    def __exit__(self, *args: object) -> None:
-        super().__exit__(*args)
-        session = _by_group.pop(self, None)
-        if session is not None:
-            session.clear()
+    It can be entered again. The results last until the group, or their graph, is freed.
+    """
 
 
 class RecomputeHandle:
@@ -235,6 +251,7 @@ def _session_context(session_id: _Id, retains: bool) -> Iterator[_Id]:
         with activated(active):
             yield session_id
     finally:
+        active.is_over = True
         _open.contexts.remove(active)
         _publish()
         with _lock:

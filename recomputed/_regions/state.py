@@ -14,25 +14,29 @@ _T = TypeVar("_T")
 _ids = itertools.count()
 
 
-class _Invocation:
-    """What the forward and the replays of one call have in common."""
+class _Resources(dict[Hashable, Any]):
+    needs_clearing = True
 
-    def __init__(self) -> None:
-        self.id = next(_ids)
-        self.resources: dict[Hashable, Any] = {}
-        #: The regions directly inside it, so that a replay that calls them again finds the same ones.
-        self.children: list[_Invocation] = []
-        self.needs_clearing = True
-
-    def clear(self) -> None:
+    def clear_each(self) -> None:
         self.needs_clearing = False
-        for resource in list(self.resources.values()):
+        for resource in list(self.values()):
             if callable(clear := getattr(resource, "clear", None)):
                 clear()
 
     def __del__(self) -> None:
         if self.needs_clearing:
-            self.clear()
+            self.clear_each()
+
+
+class _Invocation:
+    """What the forward and the replays of one call have in common."""
+
+    def __init__(self) -> None:
+        self.id = next(_ids)
+        #: Made on first use, as a finalizer that runs in backward can swallow a Ctrl-C.
+        self.resources: _Resources | None = None
+        #: The regions directly inside it, so that a replay that calls them again finds the same ones.
+        self.children: list[_Invocation] = []
 
 
 class RecomputeState:
@@ -59,6 +63,9 @@ class RecomputeState:
         graph is freed without a replay.
         """
         resources = self._invocation.resources
+        if resources is None:
+            resources = self._invocation.resources = _Resources()
+        resources.needs_clearing = True
         if key not in resources:
             resources[key] = factory()
         return resources[key]  # type: ignore[no-any-return]
@@ -102,8 +109,9 @@ class _Run(contextlib.AbstractContextManager[None]):
     ) -> None:
         _current.reset(self._tokens.pop())
         # When an outer replay runs this forward again, this region's own replay is still to come.
-        if not self._inside_replay and (self._is_replay or error is not None):
-            self._invocation.clear()
+        resources = self._invocation.resources
+        if resources is not None and not self._inside_replay and (self._is_replay or error is not None):
+            resources.clear_each()
 
 
 def create_recompute_contexts() -> tuple[

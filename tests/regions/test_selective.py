@@ -1,0 +1,273 @@
+"""Selective contexts: which ops run again, and where the others' results wait."""
+
+import collections
+import contextlib
+import functools
+import weakref
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from recomputed import (
+    BudgetError,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    recompute_handle,
+    recompute_handle_collector_ctx,
+    recompute_session_ctx,
+)
+from recomputed import CheckpointPolicy as Policy
+from tests.regions.programs import TENSOR_BYTES, WIDTH, Block, Tower, assert_as_plain, batch, train
+from tests.simulated import SimulatedAccelerator
+from tests.support import assert_identical, scheduler_with
+
+aten = torch.ops.aten
+ANSWERS = [*Policy, True, False]
+RECOMPUTES = (Policy.MUST_RECOMPUTE, Policy.PREFER_RECOMPUTE, False)
+OFFLOADS = (Policy.MUST_CPU_OFFLOAD, Policy.PREFER_CPU_OFFLOAD)
+
+
+def selective(policy, allow_mutation=False, call=checkpoint, **options):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy, allow_mutation)
+    return functools.partial(call, use_reentrant=False, context_fn=contexts, **options)
+
+
+def for_matmuls(answer):
+    return lambda context, op, *args, **kwargs: answer if op is aten.addmm.default else False
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("answer", ANSWERS, ids=str)
+def test_every_answer_is_exact(device, context, answer):
+    assert_as_plain(Tower(2, dropout=0.2).to(device), train, context, selective(for_matmuls(answer)), steps=3)
+
+
+@pytest.mark.parametrize("answer", [True, Policy.PREFER_CPU_OFFLOAD], ids=str)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_caching_every_op_is_exact(device, context, answer, autocast):
+    def program(model, call):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            loss = call(model[0], call(model, batch(device))).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    block = Block()
+    model = torch.nn.Sequential(block, torch.nn.BatchNorm1d(WIDTH), block).to(device)
+    assert_as_plain(model, program, context, selective(lambda *_, **__: answer))
+
+
+@pytest.mark.parametrize(
+    "policy", [*map(for_matmuls, ANSWERS), [aten.addmm.default]], ids=[*map(str, ANSWERS), "list"]
+)
+@pytest.mark.parametrize("call", [checkpoint, torch.utils.checkpoint.checkpoint], ids=["ours", "torch's"])
+def test_a_cached_op_does_not_run_again(device, policy, call):
+    loss = selective(policy, call=call)(Block().to(device), batch(device)).sum()
+    with Counting() as mode:
+        loss.backward()
+    again = callable(policy) and policy(None, aten.addmm.default) in RECOMPUTES
+    assert (mode.counts[aten.addmm.default], mode.counts[aten.sin.default]) == (2 * again, 2)
+
+
+def test_torchs_contexts_work_in_our_checkpoint(device, context):
+    contexts = functools.partial(
+        torch.utils.checkpoint.create_selective_checkpoint_contexts, [aten.addmm.default]
+    )
+    assert_as_plain(Tower().to(device), train, context, functools.partial(checkpoint, context_fn=contexts))
+
+
+def test_the_policy_sees_the_run_the_result_and_the_arguments(device):
+    seen = []
+
+    def policy(context, op, *args, **kwargs):
+        if op is aten.add.Tensor:
+            seen.append((context.is_recompute, context.op_output.clone(), args[0], kwargs))
+        return False
+
+    x = batch(device)
+    selective(policy)(lambda x: torch.add(x, x, alpha=2).sin(), x).sum().backward()
+    assert_identical(seen, [(replay, torch.add(x, x, alpha=2), x, {"alpha": 2}) for replay in (False, True)])
+
+
+@pytest.mark.parametrize("answer", OFFLOADS, ids=str)
+def test_offloading_uses_the_schedulers_tier_and_prefetches(device, answer):
+    with contextlib.closing(scheduler_with(disk="64MiB")) as scheduler:
+        model = Tower().to(device)
+        with scheduler:
+            loss = model(selective(for_matmuls(answer)))
+            scheduler.prefetch().wait()
+            loss.backward()
+        report = scheduler.report()
+    assert report.offloaded_bytes == 8 * TENSOR_BYTES
+    assert report.reloads_on_demand == report.recomputed_bytes == 0
+
+
+@pytest.mark.parametrize("answer", OFFLOADS, ids=str)
+def test_what_is_offloaded_under_a_tight_budget_is_read_back_and_not_recomputed(device, answer):
+    with contextlib.closing(scheduler_with(5 * TENSOR_BYTES, disk="64MiB")) as scheduler:
+        assert_as_plain(Tower(8).to(device), train, scheduler, selective(for_matmuls(answer)))
+        report = scheduler.report()
+    assert report.offloaded_bytes >= 16 * TENSOR_BYTES
+    assert report.reloads_ahead + report.reloads_on_demand >= 11
+    assert report.peak_activation_bytes <= 5 * TENSOR_BYTES
+
+
+@pytest.mark.parametrize("answer", OFFLOADS, ids=str)
+def test_on_cpu_with_no_tier_the_tensor_is_kept(answer):
+    for context in (contextlib.nullcontext(), scheduler_with()):
+        block = Block()
+        with context:
+            y = selective(for_matmuls(answer))(block, batch("cpu"))
+        assert block.alive() == 2
+        del y
+
+
+@pytest.mark.parametrize("answer", OFFLOADS, ids=str)
+def test_an_accelerator_offloads_without_a_scheduler(answer):
+    call = selective(for_matmuls(answer))
+    with SimulatedAccelerator(progress=1.0):
+        model = Tower(8)
+        loss = model(call)
+        assert sum(block.alive() for block in model.blocks) <= 3
+        loss.backward()
+        assert_as_plain(Tower(dropout=0.2), train, call=call, steps=2)
+
+
+def test_must_save_binds_the_scheduler(device):
+    model, budget = Tower(depth=6).to(device), 16 * TENSOR_BYTES
+    assert_as_plain(model, train, scheduler_with(budget), selective(for_matmuls(Policy.PREFER_SAVE)))
+    with pytest.raises(BudgetError, match="MUST_SAVE"), scheduler_with(budget):
+        train(model, selective(for_matmuls(Policy.MUST_SAVE)))
+
+
+@pytest.mark.parametrize(("answer", "count"), [(Policy.MUST_RECOMPUTE, 8), (Policy.PREFER_RECOMPUTE, 0)])
+def test_must_recompute_binds_the_scheduler(device, answer, count):
+    scheduler = scheduler_with()
+    model = assert_as_plain(Tower().to(device), train, scheduler, selective(for_matmuls(answer)))
+    assert scheduler.report().recomputed_bytes == count * TENSOR_BYTES
+    assert model.replays() == [int(count > 0)] * 4
+
+
+@pytest.mark.parametrize("answer", [True, Policy.MUST_CPU_OFFLOAD], ids=str)
+def test_a_changed_cache_entry_raises_unless_allowed(device, replaying, answer):
+    block, x = Block().to(device), batch(device, requires_grad=False)
+
+    def function(x):
+        return block(block.layers[0](x).clamp_(min=0))
+
+    def policy(context, op, *args, **kwargs):
+        return answer if op is aten.addmm.default and args[1].min() < -2 else False
+
+    with pytest.raises(RuntimeError, match="has been mutated"), replaying:
+        selective(policy)(function, x).sum().backward()
+    with replaying:
+        actual = torch.autograd.grad(selective(policy, True)(function, x).sum(), block.layers[1].weight)
+    assert_identical(actual, torch.autograd.grad(function(x).sum(), block.layers[1].weight))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_skipping_a_random_op_leaves_later_draws_alone(device, replaying, explicit):
+    def program(block, call):
+        generator = torch.Generator(device).manual_seed(1) if explicit else None
+
+        def function(x):
+            x = block(x + torch.randn(WIDTH, device=device, generator=generator))
+            return block(x + torch.rand(WIDTH, device=device, generator=generator))
+
+        call(function, batch(device)).sum().backward()
+
+    call = selective(lambda context, op, *args, **kwargs: op.overloadpacket is aten.randn)
+    assert_as_plain(Block().to(device), program, replaying, call)
+
+
+def test_skipping_a_random_op_does_not_rewind_a_generator_that_is_not_preserved(device):
+    def program(block, call):
+        y = call(lambda x: block(x + torch.randn(WIDTH, device=device)), batch(device))
+        (y * torch.rand_like(y)).sum().backward()
+
+    call = selective([aten.randn.default], preserve_rng_state=False)
+    assert_as_plain(Block().to(device), program, call=call)
+
+
+def test_nested_selective_regions(device, context):
+    def program(model, call):
+        call(lambda: model.blocks[0](model(call) * batch(device))).sum().backward()
+
+    assert_as_plain(Tower(dropout=0.2).to(device), program, context, selective([aten.addmm.default]), steps=2)
+
+
+def test_a_selective_region_replayed_early(device, context):
+    def program(model, call):
+        with recompute_handle_collector_ctx() as handles:
+            loss = model(call)
+        for handle in handles:
+            recompute_handle(handle, "s")
+        with recompute_session_ctx("s"):
+            loss.backward()
+
+    assert_as_plain(Tower().to(device), program, context, selective([aten.addmm.default]))
+
+
+@pytest.mark.parametrize(("respects", "count"), [(True, 3), (False, 1), (None, 1)])
+def test_cached_results_go_through_the_surrounding_hooks_on_request(device, respects, count):
+    calls = collections.Counter()
+
+    def pack(tensor):
+        calls["pack"] += 1
+        return tensor.detach().clone()
+
+    def unpack(tensor):
+        calls["unpack"] += 1
+        return tensor
+
+    def program(block, call):
+        calls.clear()
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            y = call(block, batch(device))
+        calls["alive"] = block.alive()
+        y.sum().backward()
+
+    call = selective([aten.addmm.default], respect_saved_tensors_hooks=respects)
+    assert_as_plain(Block().to(device), program, call=call)
+    assert calls == {"pack": count, "unpack": count, "alive": 0 if respects else 2}
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_the_cache_is_freed_with_the_graph(device, context, no_collector, runs_backward):
+    cached = []
+
+    def policy(context, op, *args, **kwargs):
+        cached.append(weakref.ref(context.op_output.untyped_storage()))
+        return True
+
+    with context:
+        y = selective(policy)(lambda x: (x * 2).sin().cos() * 2, batch(device)).sum()
+        if runs_backward:
+            y.backward()
+        del y
+        assert cached and not any(storage() is not None for storage in cached)
+
+
+@pytest.mark.parametrize(
+    ("policy", "error", "message"),
+    [
+        ([aten.mm], ValueError, r"aten\.mm\.default"),
+        ([torch.mm], ValueError, "not an OpOverload"),
+        ("mm", TypeError, "function or a list"),
+        (lambda _, op, *args: None if op is aten.mm.default else False, TypeError, "returned None"),
+        (lambda *_: 1, TypeError, "returned 1"),
+    ],
+)
+def test_a_bad_policy(policy, error, message):
+    with pytest.raises(error, match=message):
+        selective(policy)(lambda x: x @ x.t(), batch("cpu"))
