@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
 from offload.device import Accelerator, Device, Event, Stopwatch, Stream
 from offload.errors import OffloadError
-from offload.torch_private import hidden_from_dispatch_modes
+from offload.torch_private import current_cuda_stream_handle, hidden_from_dispatch_modes
 
 _HOST_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned on every device.
 
@@ -62,22 +62,34 @@ class CudaDevice(Accelerator):
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
         self._index = index
+        self._streams: dict[int, CudaStream] = {}
         self._caps_lock = threading.RLock()
         self._caps: list[int] = []
         self._user_fraction = 1.0
 
     def current_stream(self) -> Stream:
-        return CudaStream(torch.cuda.current_stream(self._index))
+        handle = current_cuda_stream_handle(self._index)
+        stream = self._streams.get(handle)
+        if stream is None:
+            stream = self._streams[handle] = CudaStream(torch.cuda.current_stream(self._index))
+        return stream
 
     def new_stream(self) -> Stream:
         return CudaStream(torch.cuda.Stream(self._index))
 
-    def use_stream(self, stream: Stream) -> contextlib.AbstractContextManager[object]:
-        # This switches to the stream's device too, and restores the streams of both devices.
-        return torch.cuda.stream(cast(torch.cuda.Stream, cast(CudaStream, stream).raw))
+    @contextlib.contextmanager
+    def use_stream(self, stream: Stream) -> Iterator[None]:
+        # On its own, the stream's scope ends by selecting the old device, which makes a context on that one.
+        with torch.cuda.device(self._index), torch.cuda.stream(cast(Any, cast(CudaStream, stream).raw)):
+            yield
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(nbytes, device=self.torch_device)
+
+    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # An argument of `device="cuda"` means the current device.
+        with torch.cuda.device(self._index):
+            return op(*args, **kwargs)
 
     def start_stopwatch(self) -> Stopwatch:
         return _CudaStopwatch(torch.cuda.current_stream(self._index))
@@ -90,7 +102,7 @@ class CudaDevice(Accelerator):
         free, total = torch.cuda.mem_get_info(self._index)
         with self._caps_lock:
             allowed = int(total * self._fraction_set_by_user())
-        return min(allowed, free + torch.cuda.memory_reserved(self._index))
+        return min(allowed, free + _reserved_bytes(self._index))
 
     def used_bytes(self) -> int:
         # The nested form skips the flattening and sorting that `memory_stats` does in Python.
@@ -111,6 +123,9 @@ class CudaDevice(Accelerator):
             self._caps.append(nbytes)
         try:
             self._apply_tightest_cap()
+            # The allocator looks at its cap only when it grows, so it would keep a cache that is over it.
+            if _reserved_bytes(self._index) > nbytes:
+                torch.cuda.empty_cache()
             yield
         finally:
             with self._caps_lock:
@@ -132,6 +147,7 @@ class CudaDevice(Accelerator):
             memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
         except OSError as error:
             raise OffloadError(f"could not allocate {nbytes} bytes of host memory: {error}") from None
+        _leave_out_of_forks(memory)
         with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
             slab = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
             status = int(
@@ -167,6 +183,14 @@ class CudaDevice(Accelerator):
             target[target_offset : target_offset + nbytes].copy_(part, non_blocking=True)
 
 
+def _leave_out_of_forks(memory: mmap.mmap) -> None:
+    # A fork for a data loader would copy every pinned page. Before Linux 5.9 it would share them instead,
+    # and this process's next write would go to a new page while the device still uses the old one.
+    if hasattr(mmap, "MADV_DONTFORK"):
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_DONTFORK)
+
+
 _devices: dict[int, CudaDevice] = {}
 
 
@@ -179,13 +203,14 @@ def device_for(device: torch.device) -> Device | None:
 def devices_in_use() -> list[Device]:
     if not torch.cuda.is_initialized():
         return []
-    return [_device_at(index) for index in range(torch.cuda.device_count()) if _holds_memory(index)]
+    return [_device_at(index) for index in range(torch.cuda.device_count()) if _reserved_bytes(index)]
 
 
 def _device_at(index: int) -> CudaDevice:
     return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
 
 
-def _holds_memory(index: int) -> bool:
+def _reserved_bytes(index: int) -> int:
     # The allocator's statistics are books on the host: reading them makes no context on the device.
-    return bool(torch.cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"])
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0

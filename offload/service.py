@@ -19,14 +19,21 @@ T = TypeVar("T")
 _SHUTDOWN_SECONDS = 5.0
 
 
-class _ServiceThread(threading.Thread):
-    def __init__(self) -> None:
-        super().__init__(name="offload-transfers", daemon=True)
+class _LoopThread(threading.Thread):
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
         # A forked child shares its parent's epoll set, and would edit it on cleaning up. poll keeps none.
         self.loop = asyncio.SelectorEventLoop(getattr(selectors, "PollSelector", selectors.SelectSelector)())
         self.pid = os.getpid()
         self.leases = 0
         self.retired = False
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except RuntimeError:
+            self.loop.close()
+            raise
 
     def run(self) -> None:
         try:
@@ -44,17 +51,21 @@ class _ServiceThread(threading.Thread):
             self.loop.close()
 
 
-class Lease:
-    """Keeps the service running until it is closed or dropped."""
+class _ServiceThread(_LoopThread):
+    """The one that serves the disk."""
 
-    def __init__(self, thread: _ServiceThread) -> None:
+
+class Lease:
+    """Keeps a loop running until it is closed or dropped."""
+
+    def __init__(self, thread: _LoopThread) -> None:
         self.loop: asyncio.AbstractEventLoop = thread.loop
         self._thread = thread
         self._release = weakref.finalize(self, _release, thread)
         self._release.atexit = False
 
     def run_coroutine(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        """Run `coroutine` on the service's loop. While it computes or blocks, no disk transfer starts."""
+        """Run `coroutine` on the loop. While it computes or blocks on the service's, no transfer starts."""
         if not self._release.alive or self._thread.pid != os.getpid():
             coroutine.close()
             raise RuntimeError(
@@ -64,7 +75,8 @@ class Lease:
 
     def close(self) -> None:
         """Give the lease up. The last one cancels the remaining coroutines and ends the thread."""
-        if self._release() and not on_service_thread() and not sys.is_finalizing():
+        may_wait = not (isinstance(threading.current_thread(), _LoopThread) or sys.is_finalizing())
+        if self._release() and may_wait:
             self._thread.join(_SHUTDOWN_SECONDS)
 
 
@@ -81,23 +93,27 @@ def acquire() -> Lease:
         while True:
             thread = _current
             if thread is None or thread.retired:
-                thread = _ServiceThread()
-                try:
-                    thread.start()
-                except RuntimeError:
-                    thread.loop.close()
-                    raise
+                thread = _ServiceThread("offload-transfers")
+                thread.start()
                 _current = thread
             thread.leases += 1
             if not thread.retired:  # A finalizer may have released the last lease since the check above.
                 return Lease(thread)
 
 
+def acquire_own_loop(name: str) -> Lease:
+    """A loop on a thread of its own, for coroutines that may block on someone who waits for the disk."""
+    thread = _LoopThread(name)
+    thread.start()
+    thread.leases = 1
+    return Lease(thread)
+
+
 def on_service_thread() -> bool:
     return isinstance(threading.current_thread(), _ServiceThread)
 
 
-def _release(thread: _ServiceThread) -> bool:
+def _release(thread: _LoopThread) -> bool:
     """Returns whether that was the last lease."""
     if thread.pid != os.getpid():
         return False

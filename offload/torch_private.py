@@ -25,3 +25,8 @@ def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     """`UntypedStorage.copy_` runs tensor ops, which a mode that counts or records ops must not see."""
     guard: contextlib.AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
     return guard
+
+
+def current_cuda_stream_handle(index: int) -> int:
+    """The address of the current stream. The public call builds a Python object, and this runs at every op."""
+    return torch._C._cuda_getCurrentRawStream(index)

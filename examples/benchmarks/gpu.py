@@ -18,6 +18,7 @@ import torch
 from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
 from examples.benchmarks.measuring import PLAIN, attempt, required
 from examples.benchmarks.peers import PartlyCheckpointed, SavedOnCpu
+from recomputed import Report
 from recomputed._demo.decoder import TINY_DECODER, DecoderSize, build_decoder
 from recomputed._demo.devices import default_device, describe_hardware, deterministic_kernels, parse_device
 from recomputed._demo.isolation import MALLOC_DEFAULT
@@ -36,7 +37,7 @@ class Result:
     allocated_bytes: int
     reserved_bytes: int
     pinned_bytes: int
-    link_bytes_per_second: float | None
+    report: Report | None
     gradient_digest: str
 
 
@@ -63,7 +64,7 @@ def measure(build: Build, method: Method, rounds: int) -> Result:
         allocated_bytes=peak.highest_bytes,
         reserved_bytes=reserved_bytes,
         pinned_bytes=pinned_bytes,
-        link_bytes_per_second=report.link_bytes_per_second if report else None,
+        report=report,
         gradient_digest=workload.gradient_digest(),
     )
 
@@ -109,21 +110,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     title = f"{size}; the scheduler may hold a third of {saved_bytes / MiB:.0f} MiB saved"
     print_table(title, [*header, "Link GB/s", "Gradients"], rows, describe_hardware(args.device))
     for name in SCHEDULERS:
-        print(f"- {name}: {_judge(results[name], results) if name in results else 'missed, did not finish'}.")
+        result = results.get(name)
+        if result is None or result.report is None:
+            print(f"- {name}: missed, did not finish.")
+        else:
+            print(f"- {name}: {_judge(result, results)}. {_account(result.report)}")
+    if args.tiny:
+        print("- The targets are for the full size on a GPU. This size only shows that the command runs.")
     identical = len({result.gradient_digest for result in results.values()}) == 1
     return 0 if identical and SCHEDULERS.keys() <= results.keys() else 1
 
 
 def _row(name: str, result: Result, baseline: Result) -> list[str]:
     sizes = (result.allocated_bytes, result.reserved_bytes, result.pinned_bytes)
+    link = result.report.link_bytes_per_second if result.report else 0
     return [
         name,
         f"{result.step_seconds * 1000:.0f}",
         f"{result.step_seconds / baseline.step_seconds:.3f}",
         *(f"{nbytes / MiB:.0f}" for nbytes in sizes),
-        f"{result.link_bytes_per_second / 1e9:.1f}" if result.link_bytes_per_second else "",
+        f"{link / 1e9:.1f}" if link else "",
         sameness(result.gradient_digest == baseline.gradient_digest),
     ]
+
+
+def _account(report: Report) -> str:
+    return (
+        f"Its last step recomputed {report.recomputed_bytes / MiB:.0f} MiB and offloaded "
+        f"{report.offloaded_bytes / MiB:.0f} MiB, ran {report.replays_ahead} of "
+        f"{report.replays_ahead + report.replays_on_demand} replays ahead, and waited "
+        f"{report.stall_seconds * 1000:.0f} ms for transfers."
+    )
 
 
 def _judge(result: Result, results: Mapping[str, Result]) -> str:

@@ -7,10 +7,10 @@ import contextlib
 
 import torch
 
-from offload import Device, Event, OffloadError, Store, Stream
+from offload import Device, Event, OffloadError, Store
 from recomputed import _torch
 from recomputed._ledger.lineage import add_ref, remove_refs
-from recomputed._ledger.streams import Streams
+from recomputed._ledger.streams import Fence, Streams
 from recomputed._ledger.tally import PrefetchEvent, Tally, profiler_label
 from recomputed._ledger.values import (
     ABSENT,
@@ -37,6 +37,8 @@ class Books:
         self.leaving_bytes = 0
         self.arriving_bytes = 0
         self.side_bytes = 0
+        #: The most that `side_bytes` has been. The side stream's pool keeps that much for itself.
+        self.side_pool_bytes = 0
         # Dicts serve as ordered sets.
         self.held: dict[Value, None] = {}
         self.shared: dict[Value, None] = {}
@@ -45,11 +47,23 @@ class Books:
         #: Reloads under way, and whether each was started ahead of need.
         self.arriving: dict[Value, bool] = {}
         #: Storages that nothing wants, but that the side stream may still be reading.
-        self._retiring: collections.deque[tuple[Event, torch.UntypedStorage]] = collections.deque()
+        self._retiring: collections.deque[tuple[Fence, torch.UntypedStorage]] = collections.deque()
         #: Why the tiers are out of use for the rest of this step.
         self.tier_fault: OffloadError | None = None
         #: Finished work, while anyone listens.
         self.events: list[PrefetchEvent] | None = None
+
+    @property
+    def measured_bytes(self) -> int:
+        """What to take off `Device.used_bytes` to get the memory that the ledger cannot use."""
+        if self.device.is_accelerator:
+            return self.used_bytes - (self.side_pool_bytes - self.side_bytes)
+        # A page becomes resident only when the read reaches it.
+        return self.used_bytes - self.arriving_bytes
+
+    def give_up_side_pool(self) -> None:
+        """Count its idle part as room. The allocator frees it when it must, at the price of a host wait."""
+        self.side_pool_bytes = self.side_bytes
 
     # Who needs a value
 
@@ -127,7 +141,8 @@ class Books:
             add_ref(successor)
         if old.state is not ABSENT:
             counted = SHARED < old.state < PARAMETER
-            self.wait_until_writable(old)
+            # The program is about to write it, and a replay may still be reading it.
+            self.streams.wait_for(old.read_by)
             made_on_side = old.made_on_side
             self.free(old)
             if saves and storage is not None:
@@ -166,6 +181,7 @@ class Books:
         if made_on_side:
             value.made_on_side = True
             self.side_bytes += value.nbytes
+            self.side_pool_bytes = max(self.side_pool_bytes, self.side_bytes)
 
     def free(self, value: Value) -> None:
         """Let go of the bytes on the device."""
@@ -189,38 +205,26 @@ class Books:
         self.streams.join()
         if value.made_on_side:
             self.side_bytes -= value.nbytes
-        elif value.read_by is not None:
-            self._retire(storage, value.read_by.event())
+        elif value.read_by is not None and not self.streams.has_passed(value.read_by):
+            self._retire(storage, value.read_by)
         value.written_by = value.read_by = None
         value.made_on_side = False
 
-    def _retire(self, storage: torch.UntypedStorage, read_done: Event) -> None:
+    def _retire(self, storage: torch.UntypedStorage, read_by: Fence) -> None:
         # Freed now, the block would go to the program's next op while the side stream still reads it.
-        self._retiring.append((read_done, storage))
+        self._retiring.append((read_by, storage))
         self.used_bytes += storage.nbytes()
 
     def finish_retiring(self) -> bool:
         """Free the oldest retiring storage, at the price of a wait on the device."""
         if not self._retiring:
             return False
-        self._wait_for_reader(self._retiring[0][0])
+        self.streams.wait_for(self._retiring[0][0])
         self.used_bytes -= self._retiring.popleft()[1].nbytes()
         return True
 
-    def _wait_for_reader(self, read_done: Event) -> None:
-        self.streams.wait_for(read_done)
-
     def wait_until_readable(self, value: Value) -> None:
-        if value.written_by is not None and self.streams.fence is None:
-            self.streams.wait_for(value.written_by.event())
-            value.written_by = None
-
-    def wait_until_writable(self, value: Value) -> None:
-        if value.transfer is not None:
-            self._cancel_transfer(value)
-        if value.read_by is not None and self.streams.fence is None:
-            self.streams.wait_for(value.read_by.event())
-            value.read_by = None
+        self.streams.wait_for(value.written_by)
 
     # Transfers
 
@@ -241,8 +245,8 @@ class Books:
     def _writes_to(self, value: Value) -> list[Event]:
         if not self.streams.active:
             return []
-        marks = self.streams.marks()
-        return marks if value.written_by is None else [*marks, value.written_by.event()]
+        events = self.streams.work_elsewhere()
+        return events if value.written_by is None else [*events, value.written_by.event()]
 
     def finish_offload(self, value: Value) -> None:
         """Wait for the copy, and free the source unless it is in use."""
@@ -250,8 +254,8 @@ class Books:
         assert transfer is not None and value.storage is not None
         try:
             with contextlib.nullcontext() if transfer.done() else self.tally.timing("stall"):
-                # The copy reads the source, which any stream's pool may be about to get back.
-                transfer.wait(self._source_owners())
+                # The copy reads the source, and the pool that gets it back may be another stream's.
+                transfer.wait(self.streams.everyone())
         except OffloadError as error:
             self.tier_fault = error.with_traceback(None)
             self._cancel_transfer(value)
@@ -260,9 +264,6 @@ class Books:
         self._end_transfer(value)
         if not (value.locks or value.awaited) and _torch.is_sole_owner(value.storage):
             self.free(value)
-
-    def _source_owners(self) -> list[Stream]:
-        return self.streams.everyone()
 
     def start_reload(self, value: Value, priority: float, *, ahead: bool) -> None:
         assert value.parcel is not None
@@ -283,13 +284,14 @@ class Books:
         assert transfer is not None
         try:
             with contextlib.nullcontext() if transfer.done() else self.tally.timing("stall"):
-                transfer.wait(self.streams.readers())
+                # The program's other streams join this one before they read.
+                transfer.wait()
         except OffloadError as error:
             self.free(value)
             self._lose_parcel(value, error)
             return
         self._end_transfer(value)
-        value.written_by = value.read_by = self.streams.fence
+        value.written_by = self.streams.fence
         self.tally.add_span("reload", transfer.started_at, transfer.finished_at)
         self.tally.reloads_ahead += ahead
         self.tally.reloads_on_demand += not ahead
@@ -305,7 +307,7 @@ class Books:
             if not value.transfer.done():
                 break
             self.finish_offload(value)
-        while self._retiring and self._retiring[0][0].query():
+        while self._retiring and self.streams.has_passed(self._retiring[0][0]):
             self.used_bytes -= self._retiring.popleft()[1].nbytes()
         return self.used_bytes < before
 
@@ -322,7 +324,7 @@ class Books:
 
     def _cancel_transfer(self, value: Value) -> None:
         assert value.transfer is not None
-        value.transfer.cancel(self._source_owners())
+        value.transfer.cancel(self.streams.everyone())
         if value.state is LEAVING:
             self.release_parcel(value)
         self._end_transfer(value)
@@ -342,9 +344,12 @@ class Books:
         """Let go of everything, trusting none of the counts."""
         self.streams.fence = None
         self.streams.wait_for_side()
-        for value in (*self.held, *self.shared, *self.leaving, *self.arriving, *self.in_tier):
+        known = (*self.held, *self.shared, *self.leaving, *self.arriving, *self.in_tier)
+        for value in known:
             if value.transfer is not None:
-                value.transfer.cancel(self._source_owners())
+                value.transfer.cancel()
+        self.streams.join()
+        for value in known:
             if value.parcel is not None:
                 value.parcel.release()
             value.storage = value.transfer = value.parcel = value.cell = value.recipe = None

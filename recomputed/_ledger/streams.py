@@ -5,6 +5,9 @@
 
 An allocator hands a freed block to the next op on the stream that allocated it. So a block that another
 stream has touched may be freed only once its own stream waits for that work.
+
+The host runs far ahead of the device, so it seldom finds an event complete. What counts here is which waits
+have been issued.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ from offload import Device, Event, Stream
 class Fence:
     """The end of one stretch of side-stream work, or of as much of it as has been issued."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, number: int) -> None:
+        self.number = number
         self._stream = stream
         self._event: Event | None = None
 
@@ -26,7 +30,7 @@ class Fence:
         self._event = self._stream.record()
 
     def event(self) -> Event:
-        return self._event or self._stream.record()
+        return self._stream.record() if self._event is None else self._event
 
 
 class Streams:
@@ -38,6 +42,8 @@ class Streams:
         self._program: list[Stream] = []
         self._side: Stream | None = None
         self._last_fence: Fence | None = None
+        #: The number of the latest fence that the program waits for. A new stream inherits that by `join`.
+        self._passed = 0
         #: Set while work is being issued on the side stream.
         self.fence: Fence | None = None
 
@@ -45,48 +51,53 @@ class Streams:
         if self.active and self.fence is None:
             current = self._device.current_stream()
             if current not in self._program:
-                self._catch_up(current)
                 self._program.append(current)
-
-    def _catch_up(self, newcomer: Stream) -> None:
-        # The others have already waited for reloads and replays that this one may read.
-        for stream in self._program:
-            newcomer.wait_on(stream.record())
 
     def forget(self) -> None:
         """Start afresh. Only for a ledger that holds nothing."""
+        if self._side is not None:
+            # Blocks may still go back to the pools of the streams forgotten here, or have just left them.
+            self.wait_for_side()
+            self._hold_side_back(self._side)
         self._program.clear()
 
     def everyone(self) -> list[Stream]:
         return self._program if self._side is None else [*self._program, self._side]
 
-    def readers(self) -> list[Stream]:
-        """The streams that are about to read what is being brought back."""
-        return self._program if self.fence is None or self._side is None else [self._side]
-
-    def marks(self) -> list[Event]:
-        """Events for the program's work so far, where the current stream may not be the one that did it."""
-        if len(self._program) == 1 and self._device.current_stream() == self._program[0]:
-            return []
-        return [stream.record() for stream in self._program]
+    def work_elsewhere(self) -> list[Event]:
+        """Events for the program's work so far on streams other than the current one."""
+        current = self._device.current_stream()
+        return [stream.record() for stream in self._program if stream != current]
 
     def join(self) -> None:
         """Order the program's streams among themselves, before one touches or reuses another's block."""
         if len(self._program) > 1:
-            marks = self.marks()
+            marks = [stream.record() for stream in self._program]
             for stream in self._program:
                 for mark in marks:
                     stream.wait_on(mark)
 
-    def wait_for(self, event: Event) -> None:
-        for stream in self._program:
-            stream.wait_on(event)
+    def has_passed(self, fence: Fence) -> bool:
+        """Whether all that the program issues from now on follows `fence`."""
+        return fence.number <= self._passed
+
+    def wait_for(self, fence: Fence | None) -> None:
+        if fence is not None and not self.has_passed(fence):
+            event = fence.event()
+            for stream in self._program:
+                stream.wait_on(event)
+            self._mark_passed(fence)
+
+    def _mark_passed(self, fence: Fence) -> None:
+        # An open fence has more work to come, which this wait does not cover.
+        if fence is not self.fence:
+            self._passed = fence.number
 
     def wait_for_side(self) -> None:
-        # A replay may still be reading weights that the optimizer is about to write.
-        if self._last_fence is not None and self.fence is None:
-            self.wait_for(self._last_fence.event())
-            self._last_fence = None
+        """Call it before the program may write what replays read, as an optimizer does."""
+        # The stream of the caller of backward may be one that no op has run on.
+        self.note_current()
+        self.wait_for(self._last_fence)
 
     @contextlib.contextmanager
     def on_side(self) -> Iterator[None]:
@@ -95,8 +106,9 @@ class Streams:
             return
         if self._side is None:
             self._side = self._device.new_stream()
-        self._start_side_after_program(self._side)
-        fence = self.fence = self._last_fence = Fence(self._side)
+        self._hold_side_back(self._side)
+        number = 1 if self._last_fence is None else self._last_fence.number + 1
+        fence = self.fence = self._last_fence = Fence(self._side, number)
         try:
             with self._device.use_stream(self._side):
                 yield
@@ -104,7 +116,7 @@ class Streams:
             self.fence = None
             fence.close()
 
-    def _start_side_after_program(self, side: Stream) -> None:
+    def _hold_side_back(self, side: Stream) -> None:
         # The inputs have to be there, and backward may still be reading blocks that the side stream's pool
         # has got back.
         for stream in self._program:

@@ -1,7 +1,11 @@
 """The CUDA device: its logic against a stand-in for torch.cuda, and the rest on a GPU."""
 
 import contextlib
+import pathlib
+import re
+import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +33,38 @@ def test_overlapping_caps_never_loosen_each_other_or_the_users(monkeypatch):
     for cap, fraction in [(tight, 0.3), (loose, 0.3), (middle, 0.5)]:
         cap.__exit__(None, None, None)
         assert fractions == {1: fraction}
+
+
+@pytest.mark.parametrize(("reserved_bytes", "emptied"), [(20, 0), (21, 1)])
+def test_a_cap_empties_a_cache_that_is_over_it(reserved_bytes, emptied, monkeypatch):
+    stand_in = mock.Mock()
+    stand_in.get_per_process_memory_fraction.return_value = 1.0
+    stand_in.get_device_properties.return_value.total_memory = 100
+    stand_in.memory_stats_as_nested_dict.return_value = {
+        "reserved_bytes": {"all": {"current": reserved_bytes}}
+    }
+    monkeypatch.setattr(torch, "cuda", stand_in)
+    with CudaDevice(0).capped(20):
+        assert stand_in.empty_cache.call_count == emptied
+
+
+def test_the_current_stream_follows_the_programs_changes(monkeypatch):
+    current = [0]
+    monkeypatch.setattr("offload.cuda.current_cuda_stream_handle", lambda index: current[0])
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: (index, current[0]))
+    device = CudaDevice(1)
+    for current[0] in (0, 7, 0):
+        assert device.current_stream().raw == (1, current[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_forked_child_does_not_get_the_slabs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    slab = CudaDevice(0).pin(MiB)
+    mappings = pathlib.Path("/proc/self/smaps").read_text()
+    flags = re.search(rf"^0*{slab.data_ptr():x}-.*?^VmFlags:(.*?)$", mappings, re.MULTILINE | re.DOTALL)[1]
+    assert "dc" in flags.split()
 
 
 def test_slabs_are_registered_whole_and_copied_in_part(monkeypatch):

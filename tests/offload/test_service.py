@@ -46,3 +46,13 @@ def test_a_coroutine_cannot_end_the_service():
     assert isinstance(lease.run_coroutine(leave()).exception(), SystemExit)
     assert lease.run_coroutine(current_thread()).result().is_alive()
     lease.close()
+
+
+def test_a_loop_of_ones_own_is_not_the_disks_and_ends_with_its_lease():
+    async def where():
+        return threading.current_thread(), service.on_service_thread()
+
+    lease = service.acquire_own_loop("own")
+    thread, serves_disk = lease.run_coroutine(where()).result()
+    lease.close()
+    assert thread.name == "own" and not serves_disk and not thread.is_alive()

@@ -18,9 +18,11 @@ from offload.device import Accelerator
 from offload.disk_queue import DiskQueue
 from offload.errors import OffloadError
 from offload.request import Request
+from recomputed import _torch
 from tests.simulated import kernels
 from tests.simulated.allocator import POISON, Allocator, Block
 from tests.simulated.checker import Access, RaceError
+from tests.simulated.engine import Engine
 from tests.simulated.pinned_memory import Slab
 from tests.simulated.timeline import SimulatedStopwatch, SimulatedStream, Timeline
 
@@ -70,6 +72,7 @@ class SimulatedAccelerator(Accelerator):
         self._slabs: dict[int, Slab] = {}
         self._thread = threading.local()
         self.default_stream = self._timeline.new_stream()
+        self._engine = Engine(self)
 
     def __enter__(self) -> Self:
         submit = DiskQueue.submit
@@ -78,10 +81,17 @@ class SimulatedAccelerator(Accelerator):
             self._check_disk_request(request)
             submit(queue, request, priority)
 
+        set_modes = _torch.set_dispatch_modes
+
+        def set_modes_above_the_device(modes: Sequence[Any]) -> None:
+            set_modes(sorted(modes, key=lambda mode: not isinstance(mode, _Attribution)))
+
         with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(_torch, "set_dispatch_modes", set_modes_above_the_device))
             stack.enter_context(mock.patch("offload.devices._CPU", self))
             stack.enter_context(mock.patch("offload.cuda.devices_in_use", lambda: [self]))
             stack.enter_context(mock.patch.object(DiskQueue, "submit", checked_submit))
+            stack.enter_context(mock.patch.object(torch.autograd.Variable, "_execution_engine", self._engine))
             stack.enter_context(self.attributing())
             self._installed = stack.pop_all()
         return self
@@ -97,6 +107,15 @@ class SimulatedAccelerator(Accelerator):
     def attributing(self) -> contextlib.AbstractContextManager[object]:
         """Put this thread's ops on its simulated stream. Entering the device does so for one thread."""
         return _Attribution(self)
+
+    def with_attribution(self, modes: list[Any]) -> list[Any]:
+        return (
+            modes if any(isinstance(mode, _Attribution) for mode in modes) else [_Attribution(self), *modes]
+        )
+
+    def set_stream(self, stream: SimulatedStream) -> None:
+        self._thread.stream = stream
+        self._engine.note_stream(stream)
 
     def adopt(self, *tensors: torch.Tensor) -> None:
         """Count tensors that were made outside the block. Otherwise they count from their first use."""
@@ -130,6 +149,10 @@ class SimulatedAccelerator(Accelerator):
     def peak_bytes(self) -> int:
         return self._allocator.peak_bytes
 
+    def pool_peak_bytes(self, stream: SimulatedStream) -> int:
+        """The most that was in use at once from this stream's pool, which a caching allocator then keeps."""
+        return self._allocator.pools[stream].peak_bytes
+
     def reset_peak(self) -> None:
         self._allocator.peak_bytes = self.used_bytes()
 
@@ -143,11 +166,12 @@ class SimulatedAccelerator(Accelerator):
 
     @contextlib.contextmanager
     def use_stream(self, stream: SimulatedStream) -> Iterator[None]:
-        previous, self._thread.stream = self.current_stream(), stream
+        previous = self.current_stream()
+        self.set_stream(stream)
         try:
             yield
         finally:
-            self._thread.stream = previous
+            self.set_stream(previous)
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         with self._timeline.lock:

@@ -63,6 +63,7 @@ class _Pool:
     def __init__(self) -> None:
         self.history = History()
         self.still_copying: list[Block] = []
+        self.used_bytes = self.peak_bytes = 0
 
 
 class Allocator:
@@ -71,7 +72,7 @@ class Allocator:
         self._used_bytes = 0
         self._blocks: dict[int, Block] = {}
         self._freed: deque[Block] = deque()
-        self._pools: dict[SimulatedStream, _Pool] = defaultdict(_Pool)
+        self.pools: dict[SimulatedStream, _Pool] = defaultdict(_Pool)
 
     @property
     def used_bytes(self) -> int:
@@ -93,7 +94,7 @@ class Allocator:
     def allocate(self, storage: torch.UntypedStorage, stream: SimulatedStream) -> Block:
         block = self.adopt(storage, stream)
         if block.nbytes:
-            pool = self._pools[stream]
+            pool = self.pools[stream]
             block.history.accesses.update(pool.history.accesses)
             while pool.still_copying:
                 pool.still_copying.pop().heir = block
@@ -102,6 +103,9 @@ class Allocator:
     def resize(self, block: Block, nbytes: int) -> None:
         self._collect()
         self._used_bytes += nbytes - block.nbytes
+        pool = self.pools[block.home]
+        pool.used_bytes += nbytes - block.nbytes
+        pool.peak_bytes = max(pool.peak_bytes, pool.used_bytes)
         block.nbytes = nbytes
         self.peak_bytes = max(self.peak_bytes, self._used_bytes)
 
@@ -111,7 +115,8 @@ class Allocator:
             self._used_bytes -= block.nbytes
             if not block.nbytes:
                 continue
-            pool = self._pools[block.home]
+            pool = self.pools[block.home]
+            pool.used_bytes -= block.nbytes
             if block.queued_copies:
                 pool.still_copying.append(block)
             for access, (tick, what) in block.history.accesses.items():

@@ -1,0 +1,330 @@
+"""Small programs that each lean on one wait of the scheduler. A race raises when the simulator is left."""
+
+import asyncio
+import contextlib
+import functools
+
+import torch
+
+from recomputed import CheckpointPolicy, checkpoint, recompute_handle, recompute_handle_collector_ctx
+from recomputed._ledger.restore import restore_ahead
+from recomputed._ledger.verify import Verifier
+from tests.simulated import SimulatedAccelerator
+from tests.streams.runs import Opaque, move_to
+from tests.support import MiB, scheduler_with
+
+aten = torch.ops.aten
+SIDE = 64
+NBYTES = 4 * SIDE * SIDE
+
+
+class Program:
+    def __init__(self, device, scheduler):
+        self.device, self.scheduler = device, scheduler
+        self.weight = torch.nn.Parameter(torch.randn(SIDE, SIDE) / SIDE)
+        self.first, self.second = device.new_stream(), device.new_stream()
+
+    def on(self, stream):
+        return self.device.use_stream(stream)
+
+    def begin(self):
+        self.weight.grad = None
+        self.device.synchronize()
+        self.device.set_stream(self.first)
+
+    def update(self):
+        with torch.no_grad():
+            self.weight.mul_(0.5)
+
+    def pack_something(self):
+        """The ledger takes over what the program has let go of only when it is next called."""
+        return (self.weight - 1).sin().sum()
+
+    def replay_on_side(self, op):
+        """As backward does for the node after the one that it is at. Returns the value."""
+        step = self.scheduler._steps.last
+        (value,) = [c.value for c in step.saved_cells if getattr(c.value.note.label, "func", None) is op]
+
+        def replay():
+            step.end_recording()
+            with step.books.streams.on_side():
+                restore_ahead(step.ledger, value)
+
+        step.runtime.run(replay)
+        return value
+
+    def verify(self, value):
+        step = self.scheduler._steps.last
+        assert step.runtime.run(Verifier().allows, step.books, value, MiB)
+
+
+def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True):
+    """Runs its body twice, because the checks of a first step block the host, which orders everything."""
+
+    def policy(saved):
+        if saved.op in dropped:
+            return CheckpointPolicy.MUST_RECOMPUTE
+        return CheckpointPolicy.MUST_CPU_OFFLOAD if saved.op in offloaded else CheckpointPolicy.MUST_SAVE
+
+    def decorate(body):
+        @functools.wraps(body)
+        def run():
+            scheduler = scheduler_with(activations, host=MiB, policy=policy, side_stream=side_stream)
+            with SimulatedAccelerator(progress=0) as device, contextlib.closing(scheduler):
+                p = Program(device, scheduler)
+                for _ in range(2):
+                    p.begin()
+                    body(p)
+
+        return run
+
+    return decorate
+
+
+def reuse_freed_blocks():
+    torch.zeros(SIDE, SIDE)
+
+
+# The program's own streams
+
+
+def _sealed_on_another_stream(p, make):
+    with p.scheduler:
+        x = make()
+        loss = x.sin().sum()
+        del x
+        with p.on(p.second):
+            p.pack_something()
+    del loss
+
+
+@program(offloaded=[aten.add.Tensor])
+def offloaded_from_another_stream(p):
+    _sealed_on_another_stream(p, lambda: p.weight + 1)
+
+
+@program(offloaded=[aten.add.Tensor])
+def slice_packed_on_another_stream(p):
+    _sealed_on_another_stream(p, lambda: (p.weight + 1)[:2])
+
+
+@program(dropped=[aten.add.Tensor])
+def verified_on_another_stream(p):
+    _sealed_on_another_stream(p, lambda: p.weight + 1)
+
+
+@program(offloaded=[None])
+def made_by_opaque_code_on_another_stream(p):
+    with p.scheduler:
+        with p.on(p.second):
+            result = Opaque.apply(p.weight)
+        p.pack_something()
+    del result
+
+
+@program(offloaded=[aten.add.Tensor, aten.sub.Tensor], activations=NBYTES)
+def made_on_a_stream_that_saves_nothing(p):
+    with p.scheduler:
+        with p.on(p.second):
+            x = p.weight + 1
+        p.first.wait_on(p.second.record())
+        loss = x.sin().sum()
+        del x
+        loss = loss + p.pack_something() + p.pack_something()
+        with p.on(p.second), torch.no_grad():
+            reuse_freed_blocks()
+
+
+@program(dropped=[aten.cos.default], side_stream=False)
+def prefetched_on_another_stream(p):
+    with p.scheduler:
+        loss = (p.weight + 1).cos().sin().sum() + p.pack_something()
+        with p.on(p.second):
+            p.scheduler.prefetch().wait()
+        loss.backward()
+
+
+@program(dropped=[aten.add.Tensor], side_stream=False)
+def read_from_another_streams_pool(p):
+    with p.scheduler:
+        loss = (p.weight + 1).sin().sum()
+        with p.on(p.second):
+            p.scheduler.prefetch().wait()
+        loss.backward()
+    with p.on(p.second):
+        reuse_freed_blocks()
+
+
+def handle_replayed_on_another_stream():
+    scheduler = scheduler_with(policy=lambda saved: CheckpointPolicy.PREFER_RECOMPUTE)
+    with SimulatedAccelerator(progress=0) as device:
+        p = Program(device, scheduler)
+        for _ in range(2):
+            p.begin()
+            with scheduler, recompute_handle_collector_ctx() as handles:
+                loss = checkpoint(Opaque.apply, p.weight + 1, use_reentrant=False).sum()
+            with p.on(p.second):
+                recompute_handle(handles[0], "session")
+            loss.backward()
+
+
+@program(dropped=[None])
+def region_called_on_a_stream_that_it_leaves(p):
+    def region(x):
+        p.first.wait_on(p.device.current_stream().record())
+        with p.on(p.first):
+            return Opaque.apply(x).sum()
+
+    x = torch.ones(SIDE, SIDE, requires_grad=True)
+    p.second.wait_on(p.first.record())
+    with p.scheduler:
+        with p.on(p.second):
+            loss = checkpoint(region, x, use_reentrant=False)
+        loss.backward()
+    del loss
+    with p.on(p.second):
+        reuse_freed_blocks()
+
+
+@program()
+def awaited_on_another_stream(p):
+    async def step():
+        async with p.scheduler:
+            loss = p.weight.sin().sum()
+            move_to(p.device, p.second)
+            await p.scheduler.backward(loss)
+        p.update()
+
+    asyncio.run(step())
+
+
+# The side stream
+
+
+@program(dropped=[aten.add.Tensor])
+def replayed_ahead(p):
+    with p.scheduler:
+        (p.weight + 1).sin().exp().sum().backward()
+    assert p.scheduler.report().replays_ahead
+
+
+@program(dropped=[aten.cos.default])
+def replayed_ahead_from_a_kept_value(p):
+    with p.scheduler:
+        (p.weight + 1).cos().sin().exp().sum().backward()
+
+
+@program(dropped=[aten.add.Tensor, aten.cos.default])
+def replayed_from_a_value_of_the_side_stream(p):
+    with p.scheduler:
+        loss = (p.weight + 1).cos().sin().sum()
+        p.replay_on_side(aten.add.Tensor)
+        loss.backward()
+
+
+@program(dropped=[aten.add.Tensor])
+def verified_after_a_replay_ahead(p):
+    with p.scheduler:
+        loss = (p.weight + 1).sin().sum()
+        p.verify(p.replay_on_side(aten.add.Tensor))
+    del loss
+
+
+@program(dropped=[aten.add.Tensor])
+def verified_from_a_value_of_the_side_stream(p):
+    with p.scheduler:
+        loss = (p.weight + 1).cos().sin().sum()
+        source = p.replay_on_side(aten.add.Tensor)
+        step = p.scheduler._steps.last
+        p.verify(next(cell.value for cell in step.saved_cells if cell.value is not source))
+    del loss
+
+
+def _replay_a_branch_that_backward_skips(p):
+    with p.scheduler:
+        skipped = (p.weight + 1).sin().sum()
+        loss = p.pack_something()
+    return loss, skipped
+
+
+@program(dropped=[aten.add.Tensor])
+def weight_updated_after_a_replay_that_was_not_needed(p):
+    loss, _skipped = _replay_a_branch_that_backward_skips(p)
+    loss.backward()
+    assert p.scheduler.report().replays_ahead
+    p.update()
+
+
+@program(dropped=[aten.add.Tensor])
+def weight_updated_on_the_stream_that_called_backward(p):
+    loss, _skipped = _replay_a_branch_that_backward_skips(p)
+    move_to(p.device, p.second)
+    loss.backward()
+    p.update()
+
+
+class Overwriting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(result := x.exp())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].mul_(gradient)
+
+
+@program(dropped=[aten.add.Tensor])
+def source_of_a_replay_overwritten_by_backward(p):
+    with p.scheduler:
+        y = Overwriting.apply(p.weight)
+        z, loss = y + 1, y.sum()
+        del y
+        skipped = z.sin().sum()
+        del z
+        p.replay_on_side(aten.add.Tensor)
+        loss.backward()
+    del skipped
+
+
+@program(offloaded=[None])
+def source_of_an_offload_overwritten_by_backward(p):
+    with p.scheduler:
+        Overwriting.apply(p.weight).sum().backward()
+    assert p.scheduler.report().offloaded_bytes == NBYTES
+
+
+@program(dropped=[aten.mul.Tensor])
+def source_of_a_replay_freed_with_its_graph(p):
+    with p.scheduler:
+        x = p.weight + 1
+        losses = x.sin().sum(), (x * 2).sin().sum()
+        del x
+        p.replay_on_side(aten.mul.Tensor)
+        del losses
+        with torch.no_grad():
+            reuse_freed_blocks()
+
+
+@program(dropped=[aten.add.Tensor])
+def weight_updated_inside_backward(p):
+    def update(_):
+        p.update()
+
+    bias = torch.nn.Parameter(torch.ones(SIDE, SIDE))
+    with p.scheduler, p.weight.register_post_accumulate_grad_hook(update):
+        loss = p.pack_something()
+        skipped = (p.weight.detach() + bias).sin().sum()
+        (loss + (bias - 1).sin().sum()).backward()
+    del skipped
+
+
+# The copy streams
+
+
+@program(offloaded=[aten.add.Tensor, aten.cos.default, aten.sin.default], activations=2 * NBYTES)
+def reloaded(p):
+    with p.scheduler:
+        (p.weight + 1).cos().sin().sin().sum().backward()
+    report = p.scheduler.report()
+    assert report.reloads_ahead + report.reloads_on_demand

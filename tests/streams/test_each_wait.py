@@ -1,0 +1,147 @@
+"""Every wait and held reference of the scheduler is needed: a scenario passes with it, and fails without it.
+
+`tests/simulated/test_each_wait.py` does the same for those inside `offload`.
+"""
+
+import ast
+import contextlib
+import pathlib
+import re
+import sys
+from unittest import mock
+
+import pytest
+
+import recomputed
+from offload import Transfer
+from recomputed import _torch
+from recomputed._ledger.books import Books
+from recomputed._ledger.streams import Streams
+from recomputed._ledger.values import Value
+from recomputed._step.caller import Caller
+from tests.simulated import RaceError
+from tests.streams import moves, programs
+
+# What is skipped, in which function, what it returns instead, and what then fails.
+CALLS = [
+    (Streams, "note_current", "run", None, programs.made_on_a_stream_that_saves_nothing),
+    (Streams, "note_current", "look", None, programs.made_by_opaque_code_on_another_stream),
+    (Streams, "note_current", "end_recording", None, programs.handle_replayed_on_another_stream),
+    (
+        Streams,
+        "note_current",
+        "wait_for_side",
+        None,
+        programs.weight_updated_on_the_stream_that_called_backward,
+    ),
+    (Streams, "note_current", "_take_snapshot", None, programs.region_called_on_a_stream_that_it_leaves),
+    (Streams, "join", "_offload_sliver", None, programs.slice_packed_on_another_stream),
+    (Streams, "join", "_replay_matches", None, programs.verified_on_another_stream),
+    (Streams, "join", "run", None, programs.prefetched_on_another_stream),
+    (Streams, "join", "_unpack", None, programs.read_from_another_streams_pool),
+    (Streams, "join", "_order_release", None, programs.read_from_another_streams_pool),
+    (Streams, "join", "clear", None, moves.interrupted_on_another_stream),
+    (Streams, "work_elsewhere", "_writes_to", [], programs.offloaded_from_another_stream),
+    (Streams, "_hold_side_back", "on_side", None, programs.replayed_ahead_from_a_kept_value),
+    (Streams, "_hold_side_back", "on_side", None, moves.side_block_reused_while_backward_reads_it),
+    (Streams, "_hold_side_back", "forget", None, moves.side_block_read_before_a_step_on_another_stream),
+    (Streams, "wait_for", "wait_until_readable", None, programs.replayed_ahead),
+    (Streams, "wait_for", "supersede", None, programs.source_of_a_replay_overwritten_by_backward),
+    (Streams, "wait_for", "finish_retiring", None, moves.retired_and_needed),
+    (
+        Streams,
+        "wait_for_side",
+        "_leave_backward",
+        None,
+        programs.weight_updated_after_a_replay_that_was_not_needed,
+    ),
+    (Streams, "wait_for_side", "forget", None, moves.retired_before_a_step_on_another_stream),
+    (Streams, "wait_for_side", "clear", None, moves.interrupted_after_a_replay_ahead),
+    (Streams, "has_passed", "reap", True, moves.retired_and_reaped),
+    (Streams, "everyone", "finish_offload", [], moves.offloaded_during_a_replay),
+    (Streams, "everyone", "_cancel_transfer", [], moves.offload_cancelled_during_a_replay),
+    (Books, "_retire", "_order_release", None, programs.source_of_a_replay_freed_with_its_graph),
+    (Books, "_writes_to", "start_offload", [], moves.offloaded_after_a_replay_ahead),
+    (Books, "wait_until_readable", "_unpack", None, programs.replayed_ahead),
+    (Books, "wait_until_readable", "read", None, programs.replayed_from_a_value_of_the_side_stream),
+    (Books, "wait_until_readable", "read", None, programs.verified_from_a_value_of_the_side_stream),
+    (Books, "wait_until_readable", "_replay_matches", None, programs.verified_after_a_replay_ahead),
+    (Transfer, "wait", "finish_reload", None, programs.reloaded),
+    (Transfer, "cancel", "_cancel_transfer", None, programs.source_of_an_offload_overwritten_by_backward),
+    (Caller, "on_this_stream", "run_backward", contextlib.nullcontext, programs.awaited_on_another_stream),
+    (_torch, "has_post_accumulate_hooks", "<genexpr>", False, programs.weight_updated_inside_backward),
+]
+# Without these nothing races, as `offload` holds the storage. It stays on the device, uncounted.
+RELEASES = [
+    (Transfer, "wait", "finish_offload", None, moves.offloaded_during_a_replay),
+    (Transfer, "cancel", "clear", None, moves.interrupted_during_an_offload),
+]
+# What a value remembers of the side stream, and the function that notes it.
+MARKS = [
+    ("written_by", "deliver", programs.replayed_ahead),
+    ("written_by", "finish_reload", moves.reloaded_during_a_replay),
+    ("read_by", "read", programs.source_of_a_replay_freed_with_its_graph),
+]
+SCENARIOS = [*dict.fromkeys(row[-1] for row in CALLS + RELEASES + MARKS), moves.waited_for_half_a_replay]
+
+
+def name_of(argument):
+    return getattr(argument, "__name__", str(argument))
+
+
+def skipping(owner, name, caller, result):
+    original = getattr(owner, name)
+
+    def replacement(*args):
+        return result if sys._getframe(1).f_code.co_name == caller else original(*args)
+
+    return mock.patch.object(owner, name, replacement)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=name_of)
+def test_the_scenario_passes(scenario):
+    scenario()
+
+
+@pytest.mark.parametrize(("owner", "name", "caller", "result", "scenario"), CALLS, ids=name_of)
+def test_it_races_without_the_call(owner, name, caller, result, scenario):
+    with skipping(owner, name, caller, result), pytest.raises(RaceError):
+        scenario()
+
+
+@pytest.mark.parametrize(("owner", "name", "caller", "result", "scenario"), RELEASES, ids=name_of)
+def test_memory_stays_taken_without_the_call(owner, name, caller, result, scenario):
+    with skipping(owner, name, caller, result), pytest.raises(AssertionError, match="still on the device"):
+        scenario()
+
+
+@pytest.mark.parametrize(("name", "caller", "scenario"), MARKS, ids=name_of)
+def test_it_races_without_the_mark(name, caller, scenario):
+    def set_attribute(value, attribute, content):
+        if (attribute, sys._getframe(1).f_code.co_name) != (name, caller):
+            object.__setattr__(value, attribute, content)
+
+    with mock.patch.object(Value, "__setattr__", set_attribute), pytest.raises(RaceError):
+        scenario()
+
+
+def test_it_races_if_an_open_fence_counts_as_passed():
+    def mark_passed(streams, fence):
+        streams._passed = fence.number
+
+    with mock.patch.object(Streams, "_mark_passed", mark_passed), pytest.raises(RaceError):
+        moves.waited_for_half_a_replay()
+
+
+def test_no_wait_in_the_source_is_left_out():
+    wait = re.compile(r"(streams\.(join|wait_for\w*|note_current)|transfer\.(wait|cancel)|\.wait_until_\w+)$")
+    found = {
+        (call.func.attr, function.name)
+        for path in pathlib.Path(recomputed.__file__).parent.rglob("*.py")
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef)
+        for call in ast.walk(function)
+        if isinstance(call, ast.Call) and wait.search(ast.unparse(call.func))
+    }
+    assert len(found) > 15
+    assert found - {(name, caller) for _, name, caller, _, _ in CALLS + RELEASES} == set()
