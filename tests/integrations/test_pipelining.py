@@ -149,7 +149,10 @@ def test_each_schedule_trains_to_the_same_weights_under_a_tight_budget(on_ranks,
 
 
 def check_waiting(kind):
-    replayed, reloaded = train_exactly(kind, recomputing(), steps=2), train_exactly(kind, offloading(), steps=2)
+    replayed, reloaded = (
+        train_exactly(kind, recomputing(), steps=2),
+        train_exactly(kind, offloading(), steps=2),
+    )
     return replayed, reloaded
 
 
@@ -332,7 +335,9 @@ def check_nothing_is_left(kind):
     attach(pipeline.schedule, scheduler)
     pipeline.train()
     for block in pipeline.blocks:
-        block.down.register_forward_pre_hook(lambda _, args: storages.append(weakref.ref(args[0].untyped_storage())))
+        block.down.register_forward_pre_hook(
+            lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
+        )
     with no_cycle_collector():
         pipeline.train()
         assert len(storages) == 2 * MICROBATCHES * len(pipeline.blocks)

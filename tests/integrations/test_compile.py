@@ -1,0 +1,161 @@
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+import recomputed
+from tests.support import assert_identical, offloading, recomputing, scheduler_with
+
+# Importing the compiler imports parts of torch that torch has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+
+LAYERS, ROWS, WIDTH = 4, 64, 32
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+class Backend:
+    """Traces forward and backward as Inductor's front end does, and counts graphs and their calls."""
+
+    def __init__(self):
+        self.graphs = self.calls = 0
+        self.compile = aot_autograd(fw_compiler=self._forward, bw_compiler=lambda g, _: make_boxed_func(g))
+
+    def _forward(self, graph, inputs):
+        def run(*args):
+            self.calls += 1
+            return graph(*args)
+
+        self.graphs += 1
+        return make_boxed_func(run)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(F.dropout(F.gelu(self.up(x)), 0.1))
+
+
+@pytest.fixture
+def model(device):
+    return nn.Sequential(*(Block() for _ in range(LAYERS))).to(device)
+
+
+def gradients(model, forward, context=None):
+    torch.manual_seed(1)
+    model.zero_grad()
+    with context or contextlib.nullcontext():
+        # A leaf: Dynamo reads `.grad` of its inputs, and hides the warning only if it is not an error.
+        x = torch.randn(ROWS, WIDTH, device=next(model.parameters()).device, requires_grad=True)
+        forward(x).sum().backward()
+    return [x.grad, *(parameter.grad for parameter in model.parameters())]
+
+
+def in_regions(blocks):
+    def forward(x):
+        for block in blocks:
+            x = recomputed.checkpoint(block, x)
+        return x
+
+    return forward
+
+
+@pytest.mark.parametrize("compiled_first", [False, True], ids=["compiled inside", "compiled before"])
+def test_a_compiled_model_stays_compiled_and_its_tensors_are_offloaded(model, compiled_first):
+    backend, scheduler = Backend(), offloading()
+    compiled = torch.compile(model, backend=backend.compile, fullgraph=True)
+    before = [gradients(model, compiled)] if compiled_first else []
+    inside = [gradients(model, compiled, scheduler) for _ in range(3)]
+    after = gradients(model, compiled)
+    assert (backend.graphs, backend.calls) == (1, 4 + compiled_first)
+    for result in (*before, *inside):
+        assert_identical(result, after)
+    assert scheduler.report().offloaded_bytes >= LAYERS * ROWS * 4 * WIDTH * 4
+
+
+def test_compiled_blocks_are_kept_without_a_region_and_rebuilt_through_one(model):
+    backend = Backend()
+    blocks = [torch.compile(block, backend=backend.compile, fullgraph=True) for block in model]
+    expected = gradients(model, nn.Sequential(*blocks))
+    roomy = recomputing()
+    assert_identical(gradients(model, nn.Sequential(*blocks), roomy), expected)
+    assert roomy.report().recomputed_bytes == 0
+
+    limit_bytes = roomy.report().kept_bytes * 6 // 10
+    scheduler = scheduler_with(limit_bytes)
+    for _ in range(3):
+        backend.calls = 0
+        assert_identical(gradients(model, in_regions(blocks), scheduler), expected)
+        assert LAYERS < backend.calls <= 2 * LAYERS
+    assert scheduler.report().peak_activation_bytes <= limit_bytes
+    assert backend.graphs == 1
+
+
+def test_a_region_inside_compiled_code_does_not_break_the_graph(model):
+    backend, scheduler = Backend(), offloading()
+    compiled = torch.compile(in_regions(list(model)), backend=backend.compile, fullgraph=True)
+    expected = gradients(model, compiled)
+    assert_identical(gradients(model, compiled, scheduler), expected)
+    assert (backend.graphs, backend.calls) == (1, 2)
+    assert scheduler.report().offloaded_bytes > 0
+
+
+def test_eager_code_between_graphs_is_still_recorded(model):
+    def forward(x):
+        return model[2](middle(model[0](x)))
+
+    middle = torch.compiler.disable(model[1])
+    backend, scheduler = Backend(), recomputing()
+    compiled = torch.compile(forward, backend=backend.compile)
+    model = model[:3]
+    expected = gradients(model, compiled)
+    graphs = backend.graphs
+    for _ in range(2):
+        assert_identical(gradients(model, compiled, scheduler), expected)
+    assert backend.graphs == graphs
+    assert scheduler.report().recomputed_bytes > 0
+
+
+def test_a_retained_session_survives_inductor_overwriting_its_saved_tensors(device):
+    def block(x):
+        return (x @ weight).tanh() @ weight
+
+    def differentiate(forward):
+        return torch.autograd.grad(forward(x).sum(), (x, weight))
+
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH, device=device))
+    x = torch.randn(ROWS, WIDTH, device=device, requires_grad=True)
+    compiled = torch.compile(block, fullgraph=True)
+    expected = differentiate(compiled)
+
+    def pack(tensor):
+        saved.append((tensor.detach(), tensor.detach().clone()))
+        return saved[-1][0]
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        differentiate(compiled)
+    assert not all(torch.equal(*pair) for pair in saved), "Inductor has overwritten nothing"
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for context in (contextlib.nullcontext(), recomputing(), offloading()):
+            with context:
+                with recomputed.recompute_handle_collector_ctx() as handles:
+                    y = recomputed.checkpoint(compiled, x)
+                recomputed.recompute_handle(handles[0], "retained")
+                with recomputed.recompute_session_ctx("retained", retain_on_unpack=True):
+                    assert_identical(torch.autograd.grad(y.sum(), (x, weight)), expected)
+                recomputed.clear_recompute_session("retained")
