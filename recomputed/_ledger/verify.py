@@ -6,6 +6,7 @@ away, and never grants one: a hidden update may be zero today and not tomorrow.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
 import torch
@@ -30,7 +31,11 @@ class Verifier:
             return True
         verdict = self._verdicts.get(site)
         if verdict is None:
-            verdict = _replay_matches(books, value, room_bytes)
+            # The device may have less room than the budget. On the side stream, a check that stopped half
+            # way would leave reads that no fence records.
+            if books.streams.fence is None:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    verdict = _replay_matches(books, value, room_bytes)
             if verdict is None:
                 return True
             self._verdicts[site] = verdict

@@ -81,7 +81,14 @@ class ThreadHooks(_torch.DispatchMode):
         return packed
 
     def install(self) -> None:
-        _torch.push_saved_tensor_hooks(self.pack, unpack)
+        try:
+            _torch.push_saved_tensor_hooks(self.pack, unpack)
+        except RuntimeError as error:
+            error.add_note(
+                "RecomputeScheduler works through saved-tensor hooks, so it cannot be entered inside "
+                "torch.func.grad, vjp, jacrev or hessian. Use torch.autograd.grad in their place."
+            )
+            raise
         # Beneath the user's modes, which replays leave out: what is recorded is what really ran.
         _torch.set_dispatch_modes([self, *_torch.dispatch_modes()])
 

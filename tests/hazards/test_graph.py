@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from tests.hazards.ways import Model, assert_nothing_held, flush_autograd_queue, no_cycle_collector
 from tests.support import assert_identical
@@ -142,6 +143,11 @@ def test_torchs_own_scopes_inside_the_step(way, scope):
             return noisy(model, x)
 
     way.check(layer)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_torchs_own_checkpoint_inside_the_step(way, reentrant):
+    way.check(lambda model, x: checkpoint(noisy, model, x, use_reentrant=reentrant))
 
 
 class Boom(Exception):

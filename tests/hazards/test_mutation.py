@@ -128,6 +128,22 @@ def test_a_sparse_tensor_writes_the_dense_one_that_it_wraps(way):
     way.check(layer)
 
 
+def test_a_saved_storage_is_emptied_and_refilled_for_backward(way):
+    def layer(model, x):
+        y, copy, before = x.sin(), x.detach().clone(), (x + 1).sin()
+        x.untyped_storage().resize_(0)
+
+        def refill(grad):
+            x.untyped_storage().resize_(copy.nbytes)
+            x.data.copy_(copy)
+            hook.remove()
+
+        hook = y.register_hook(refill)
+        return y * before
+
+    way.check(layer)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("affine", [True, False])
 def test_batch_norm_statistics_are_updated_once_and_read_as_they_were(way, affine, dtype):

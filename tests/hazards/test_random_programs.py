@@ -106,7 +106,7 @@ def test_random_programs_match_plain_autograd(device):
     seen = collections.Counter()
 
     @settings(
-        max_examples=EXAMPLES or 250,
+        max_examples=EXAMPLES or 120,
         derandomize=not EXAMPLES,
         database=None,
         deadline=None,

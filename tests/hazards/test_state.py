@@ -245,6 +245,16 @@ def test_autocast_and_its_weight_cache(way, cache):
     way.check(layer)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_frozen_teacher_keeps_its_fast_path(way, mode):
+    def layer(model, x):
+        with mode():
+            target = model.module(x[None])[0]
+        return x * target.clone()
+
+    way.check(layer, setup=with_module(lambda: nn.TransformerEncoderLayer(N, 2, N, batch_first=True).eval()))
+
+
 def test_autocast_around_the_block(way):
     way.check(lambda m, x: m.linear(x), around=lambda: torch.autocast(way.device.type, torch.bfloat16))
 
