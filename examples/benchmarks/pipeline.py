@@ -44,7 +44,7 @@ MICROBATCHES = 4
 SIZE = replace(REFERENCE, layers=4, sequences=MICROBATCHES * REFERENCE.sequences)
 TINY_SIZE = replace(TINY_DECODER, layers=4, sequences=MICROBATCHES)
 #: By what torch checkpoints: the `activations` of each rank without a disk, and with one.
-BUDGETS_MIB = {"stage": ((60, 84), (56, 80)), "block": ((30, 54), (28, 50))}
+BUDGETS_MIB = {"stage": ((54, 84), (50, 80)), "block": ((34, 64), (32, 60))}
 TIME_TARGET = 0.92
 
 CONTROL = "the same again (control)"

@@ -10,8 +10,12 @@ from torch._functorch.aot_autograd import make_boxed_func
 import recomputed
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
-# Importing the compiler imports parts of torch that torch has deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+pytestmark = [
+    # The compiler imports parts of torch that torch has deprecated.
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    # Dynamo reads `.grad` of its inputs, and can hide this warning only if it is not an error.
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
+]
 
 LAYERS, ROWS, WIDTH = 4, 64, 32
 
@@ -58,7 +62,6 @@ def gradients(model, forward, context=None):
     torch.manual_seed(1)
     model.zero_grad()
     with context or contextlib.nullcontext():
-        # A leaf: Dynamo reads `.grad` of its inputs, and hides the warning only if it is not an error.
         x = torch.randn(ROWS, WIDTH, device=next(model.parameters()).device, requires_grad=True)
         forward(x).sum().backward()
     return [x.grad, *(parameter.grad for parameter in model.parameters())]
@@ -130,32 +133,21 @@ def test_eager_code_between_graphs_is_still_recorded(model):
 
 
 def test_a_retained_session_survives_inductor_overwriting_its_saved_tensors(device):
-    def block(x):
-        return (x @ weight).tanh() @ weight
-
-    def differentiate(forward):
-        return torch.autograd.grad(forward(x).sum(), (x, weight))
-
     weight = nn.Parameter(torch.randn(WIDTH, WIDTH, device=device))
     x = torch.randn(ROWS, WIDTH, device=device, requires_grad=True)
-    compiled = torch.compile(block, fullgraph=True)
-    expected = differentiate(compiled)
+    compiled = torch.compile(lambda x: (x @ weight).sin(), fullgraph=True)
+    dy = torch.randn_like(x)
+    expected = torch.autograd.grad(compiled(x), (x, weight), dy)
 
-    def pack(tensor):
-        saved.append((tensor.detach(), tensor.detach().clone()))
-        return saved[-1][0]
+    def twice(y):
+        # With donation on, torch would refuse to keep the graph. The compiled kernels stay as they are.
+        with torch._functorch.config.patch(donated_buffer=False):
+            return [torch.autograd.grad(y, (x, weight), dy, retain_graph=True) for _ in range(2)]
 
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        differentiate(compiled)
-    assert not all(torch.equal(*pair) for pair in saved), "Inductor has overwritten nothing"
-
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for context in (contextlib.nullcontext(), recomputing(), offloading()):
-            with context:
-                with recomputed.recompute_handle_collector_ctx() as handles:
-                    y = recomputed.checkpoint(compiled, x)
-                recomputed.recompute_handle(handles[0], "retained")
-                with recomputed.recompute_session_ctx("retained", retain_on_unpack=True):
-                    assert_identical(torch.autograd.grad(y.sum(), (x, weight)), expected)
-                recomputed.clear_recompute_session("retained")
+    assert not torch.equal(twice(compiled(x))[1][0], expected[0]), "Inductor has overwritten nothing"
+    for context in (contextlib.nullcontext(), recomputing(), offloading()):
+        with torch.compiler.set_stance("fail_on_recompile"), context:
+            y = recomputed.checkpoint(compiled, x)
+            with recomputed.recompute_session_ctx("retained", retain_on_unpack=True):
+                assert_identical(twice(y), [expected] * 2)
+            recomputed.clear_recompute_session("retained")

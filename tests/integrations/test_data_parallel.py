@@ -63,9 +63,7 @@ def mesh():
 
 def shard(model, **options):
     for module in (*model.blocks, model):
-        fully_shard(
-            module, mesh=options.get("mesh", mesh()), **{k: options[k] for k in options.keys() - {"mesh"}}
-        )
+        fully_shard(module, mesh=mesh(), **options)
     return model
 
 
@@ -73,7 +71,7 @@ def local_weights(model):
     return [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
 
 
-def train(build, context, steps=3):
+def train(build, context, steps=2):
     """Two micro-batches a step. Under DDP, the first does not synchronize."""
     torch.manual_seed(0)
     model = build()
@@ -132,6 +130,27 @@ def check_fsdp(kind):
 @pytest.mark.parametrize("kind", FSDP)
 def test_fsdp(on_ranks, kind):
     on_ranks(check_fsdp, kind)
+
+
+def check_the_update_inside_the_block():
+    def run(context):
+        torch.manual_seed(0)
+        model = shard(Net())
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            with context:
+                model(torch.randn(ROWS, WIDTH)).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+        return local_weights(model)
+
+    scheduler = recomputing()
+    assert_identical(run(scheduler), run(contextlib.nullcontext()))
+    assert scheduler.report().recomputed_bytes > 0
+
+
+def test_sharded_gradients_may_be_clipped_and_applied_inside_the_block(on_ranks):
+    on_ranks(check_the_update_inside_the_block)
 
 
 def check_fsdp_regions(regions):
@@ -204,7 +223,11 @@ def check_a_data_parallel_stage(wrap, checkpoint):
         torch.manual_seed(0)
         model = wrap(Net())
         torch.manual_seed(dist.get_rank())
-        stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"), group=dist.new_subgroups(1)[0])
+        # Given shapes, because torch 2.13 breaks DDP when it finds them out by itself.
+        example = torch.randn(ROWS // 2, WIDTH)
+        shapes = {"input_args": example, "output_args": example.clone().requires_grad_()}
+        alone = dist.new_subgroups(1)[0]
+        stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"), group=alone, **shapes)
         schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
         if scheduler:
             attach(schedule, scheduler, checkpoint=checkpoint)

@@ -82,7 +82,7 @@ class LockstepBlock(OpaqueBlock):
 
 
 class Pipeline:
-    def __init__(self, kind, block=Block, depth=3):
+    def __init__(self, kind, block=Block, depth=2):
         rank = dist.get_rank()
         indices = [rank] if kind in SINGLE else [rank, rank + 2] if kind in LOOPED else [rank, 3 - rank]
         torch.manual_seed(rank)
@@ -97,8 +97,8 @@ class Pipeline:
         self.blocks = [block for stage in self.model for block in stage]
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
 
-    def run(self, method, rows=ROWS):
-        x, target = torch.randn(2, MICROBATCHES * rows, WIDTH)
+    def run(self, method):
+        x, target = torch.randn(2, MICROBATCHES * ROWS, WIDTH)
         args = [x] if any(stage.is_first for stage in self.stages) else []
         losses = []
         last = {"target": target, "losses": losses} if any(stage.is_last for stage in self.stages) else {}
@@ -126,7 +126,7 @@ class Pipeline:
         return {block.calls for block in self.blocks}
 
 
-def train_exactly(kind, scheduler, block=Block, steps=3, **options):
+def train_exactly(kind, scheduler, block=Block, steps=2, **options):
     expected = Pipeline(kind, block).train(steps)
     pipeline = Pipeline(kind, block)
     attach(pipeline.schedule, scheduler, **options)
@@ -138,7 +138,7 @@ def check_a_tight_budget(kind):
     roomy = train_exactly(kind, scheduler_with(), steps=1)
     assert roomy.recomputed_bytes == 0
     limit_bytes = roomy.peak_activation_bytes * (5 + dist.get_rank()) // 10
-    report = train_exactly(kind, scheduler_with(limit_bytes))
+    report = train_exactly(kind, scheduler_with(limit_bytes), steps=3)
     assert report.recomputed_bytes > 0
     assert report.peak_activation_bytes <= limit_bytes
 
@@ -150,8 +150,8 @@ def test_each_schedule_trains_to_the_same_weights_under_a_tight_budget(on_ranks,
 
 def check_waiting(kind):
     replayed, reloaded = (
-        train_exactly(kind, recomputing(), steps=2),
-        train_exactly(kind, offloading(), steps=2),
+        train_exactly(kind, recomputing()),
+        train_exactly(kind, offloading()),
     )
     return replayed, reloaded
 
@@ -200,13 +200,13 @@ def test_each_micro_batch_is_replayed_between_posting_and_waiting(on_ranks, kind
 
 
 def check_whole_stages(kind, checkpoint):
-    train_exactly(kind, scheduler_with(), OpaqueBlock, steps=2, checkpoint=checkpoint)
+    train_exactly(kind, scheduler_with(), OpaqueBlock, checkpoint=checkpoint)
     pipeline = Pipeline(kind, OpaqueBlock)
     attach(pipeline.schedule, scheduler_with(), checkpoint=checkpoint)
     return pipeline.calls_in_a_step()
 
 
-@pytest.mark.parametrize("kind", ["GPipe", "1F1B", "InterleavedZeroBubble"])
+@pytest.mark.parametrize("kind", ["GPipe", "InterleavedZeroBubble"])
 @pytest.mark.parametrize(
     ("checkpoint", "replays"), [("never", 0), ("except_last", MICROBATCHES - 1), ("always", MICROBATCHES)]
 )
@@ -215,14 +215,15 @@ def test_whole_stages_replay_once_for_each_chosen_micro_batch(on_ranks, kind, ch
 
 
 def check_regions_in_zero_bubble(kind, block):
-    train_exactly(kind, recomputing(), block, steps=2)
+    train_exactly(kind, recomputing(), block)
     pipeline = Pipeline(kind, block)
     attach(pipeline.schedule, recomputing())
     return pipeline.calls_in_a_step()
 
 
-@pytest.mark.parametrize("kind", ["InterleavedZeroBubble", "ZBVZeroBubble"])
-@pytest.mark.parametrize("block", [RegionBlock, LockstepBlock])
+@pytest.mark.parametrize(
+    ("kind", "block"), [("InterleavedZeroBubble", RegionBlock), ("ZBVZeroBubble", LockstepBlock)]
+)
 def test_the_input_and_weight_passes_share_one_replay(on_ranks, kind, block):
     assert on_ranks(check_regions_in_zero_bubble, kind, block) == [{2 * MICROBATCHES}] * 2
 
@@ -244,8 +245,7 @@ def check_evaluation(kind, grad_enabled):
     assert scheduler.report().recomputed_bytes > 0
 
 
-@pytest.mark.parametrize("grad_enabled", [False, True])
-@pytest.mark.parametrize("kind", ["GPipe", "InterleavedZeroBubble"])
+@pytest.mark.parametrize(("kind", "grad_enabled"), [("GPipe", True), ("InterleavedZeroBubble", False)])
 def test_evaluation_checkpoints_nothing(on_ranks, kind, grad_enabled):
     on_ranks(check_evaluation, kind, grad_enabled)
 

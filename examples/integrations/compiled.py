@@ -1,0 +1,28 @@
+"""Trains compiled blocks. No recorded op can rebuild what they save, so each gets a region around it."""
+
+import torch
+import torch.nn.functional as F
+
+from examples.integrations.model import make_batches, make_model
+from recomputed import MemoryBudget, RecomputeScheduler, Report, checkpoint
+
+
+def main(backend: str = "inductor") -> Report:
+    model = make_model()
+    for block in model:
+        block.compile(backend=backend)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = RecomputeScheduler(MemoryBudget(activations="4MiB"))
+    for batch in make_batches():
+        with scheduler:
+            x = batch.clone().requires_grad_()  # Like the inputs of later blocks, so that all share a graph.
+            for block in model:
+                x = checkpoint(block, x)
+            F.mse_loss(x, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return scheduler.report()
+
+
+if __name__ == "__main__":
+    print(main())
