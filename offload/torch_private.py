@@ -28,5 +28,5 @@ def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 def current_cuda_stream_handle(index: int) -> int:
-    """The address of the current stream. The public call builds a Python object, and this runs at every op."""
+    """The address of the current stream. The public call is too slow to make at every op."""
     return torch._C._cuda_getCurrentRawStream(index)

@@ -128,9 +128,8 @@ def test_an_op_that_runs_out_of_memory_is_tried_again_after_evicting(kind, host)
     with SimulatedAccelerator():
         expected = outcome(model, step, contextlib.nullcontext())
     capacity_bytes = plain_peak_bytes(model, step) * 3 // 4
-    with SimulatedAccelerator(progress=0, capacity_bytes=capacity_bytes):
-        with pytest.raises(torch.OutOfMemoryError):
-            outcome(model, step, contextlib.nullcontext())
+    with SimulatedAccelerator(capacity_bytes=capacity_bytes), pytest.raises(torch.OutOfMemoryError):
+        outcome(model, step, contextlib.nullcontext())
     with SimulatedAccelerator(progress=0, capacity_bytes=capacity_bytes):
         scheduler = scheduler_with("1GiB", host=host)
         for _ in range(2):
