@@ -1,4 +1,4 @@
-"""Lowers a language model's floor. Its logits are one tensor, which no budget can split; a chunked loss can."""
+"""Lowers the floor of a language model. No budget can split its logits, but a chunked loss can."""
 
 from collections.abc import Callable
 

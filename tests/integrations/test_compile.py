@@ -107,6 +107,19 @@ def test_compiled_blocks_are_kept_without_a_region_and_rebuilt_through_one(model
     assert backend.graphs == 1
 
 
+def test_regions_around_compiled_blocks_under_autocast_compile_nothing_after_the_first_step(model, device):
+    def autocast(forward):
+        return torch.autocast(device.type, torch.bfloat16)(forward)
+
+    backend, scheduler = Backend(), recomputing()
+    blocks = [torch.compile(block, backend=backend.compile, fullgraph=True) for block in model]
+    expected = gradients(model, autocast(nn.Sequential(*blocks)))
+    assert_identical(gradients(model, autocast(in_regions(blocks)), scheduler), expected)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_identical(gradients(model, autocast(in_regions(blocks)), scheduler), expected)
+    assert scheduler.report().recomputed_bytes > 0
+
+
 def test_a_region_inside_compiled_code_does_not_break_the_graph(model):
     backend, scheduler = Backend(), offloading()
     compiled = torch.compile(in_regions(list(model)), backend=backend.compile, fullgraph=True)

@@ -79,8 +79,7 @@ def test_pipeline(on_ranks):
     assert last.recomputed_bytes > 0
 
 
-@pytest.mark.parametrize("against", ["stage", "block"])
-def test_the_pipeline_benchmark_runs_with_identical_gradients(on_ranks, monkeypatch, capsys, against):
+def test_the_pipeline_benchmark_runs_with_identical_gradients(on_ranks, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "on_fresh_ranks", lambda function, malloc: on_ranks(function))
-    assert benchmark.main(["--tiny", "--rounds", "1", "--against", against]) == 0
+    assert benchmark.main(["--tiny", "--rounds", "1"]) == 0
     assert capsys.readouterr().out.count("identical") == 3
