@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 import sys
@@ -229,7 +230,7 @@ def checkpoint_overrides() -> tuple[bool | None, bool | None]:
 
 def get_inherited(key: str) -> Any:
     """A thread-local value that autograd's own threads inherit from the caller of backward."""
-    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+    return _C._get_obj_in_tls(key)[0] if _C._is_key_in_tls(key) else None
 
 
 def set_inherited(key: str, value: object) -> None:
@@ -237,8 +238,15 @@ def set_inherited(key: str, value: object) -> None:
     # has no way to remove one.
     if value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(key)
-    else:
-        _C._stash_obj_in_tls(key, value)
+        return
+    # torch 2.11 releases a reference that it never took, and the process crashes. So it is given one, which
+    # is taken back if it turns out to take its own.
+    box = [value]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(key, box)
+    if sys.getrefcount(box) > references:
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(box))
 
 
 class BackwardWrapper:

@@ -103,8 +103,11 @@ class Ledger:
     def look(self) -> None:
         """Take in all that has happened since the last look."""
         books = self.books
-        books.streams.note_current()
-        books.reap()
+        if books.streams.active:
+            books.streams.note_current()
+            books.reap()
+        elif books.leaving:
+            books.reap()
         if self.monitor is not None:
             self._watch(self.monitor)
         if books.shared:
@@ -351,7 +354,10 @@ class Ledger:
             return False
         assert value.storage is not None
         books.streams.join()
-        storage = pack_sliver(books.device, value.storage, geometry)
+        try:
+            storage = pack_sliver(books.device, value.storage, geometry)
+        except torch.OutOfMemoryError:
+            return False
         packed = Value(Note(value.note.index, value.note.label, storage.nbytes()))
         spread = self._cut_off(value)
         books.set_recipe(spread, Spread(packed, geometry, spread))

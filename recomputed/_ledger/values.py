@@ -18,6 +18,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from offload import Device, Parcel, Transfer
+from recomputed import _torch
 from recomputed._plan.trace import Action
 
 if TYPE_CHECKING:
@@ -57,7 +58,14 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Geometry:
-        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+        # Layers repeat, and each object that lives through a step brings a full garbage collection nearer.
+        fields = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        geometry = _geometries.get(fields)
+        if geometry is None:
+            if len(_geometries) > _MOST_GEOMETRIES:
+                _geometries.clear()
+            geometry = _geometries[fields] = Geometry(*fields)
+        return geometry
 
     @staticmethod
     def of_bytes(nbytes: int, offset: int = 0) -> Geometry:
@@ -73,6 +81,10 @@ class Geometry(NamedTuple):
             return self.offset * size, self.offset * size
         last = sum((length - 1) * step for length, step in zip(self.shape, self.stride, strict=True))
         return self.offset * size, (self.offset + last + 1) * size
+
+
+_geometries: dict[tuple[object, ...], Geometry] = {}
+_MOST_GEOMETRIES = 4096
 
 
 class Note:
@@ -226,10 +238,18 @@ class Recipe(ABC):
         return None
 
 
+_empties: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+
+
 def make_witness(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that shares the version counter of `tensor`, and none of its memory. Call it unobserved."""
     witness = tensor.detach()
-    witness.data = witness.new_empty(0)
+    key = tensor.dtype, tensor.device
+    empty = _empties.get(key)
+    if empty is None:
+        with torch.inference_mode(False), _torch.unobserved():
+            empty = _empties[key] = witness.new_empty(0)
+    witness.data = empty
     return witness
 
 

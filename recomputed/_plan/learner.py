@@ -127,7 +127,7 @@ class Follower:
         """The plan for this step's sizes, as far as they are known."""
         if self.pattern is None:
             return None
-        scale = max(self._changed_bytes, 1) / max(self._bytes_they_had, 1)
+        scale = (self._changed_bytes or 1) / (self._bytes_they_had or 1)
         if not self._scale / _GRAIN**2 <= scale <= self._scale * _GRAIN:
             self._scale = scale
             limit_bytes = self._limit_bytes

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 from recomputed._budget.sizes import format_bytes
 
 _MODULE_ROWS = 5
+# In `layers.3.1`, the last number tells a Sequential's parts apart.
+_LAYER_NUMBER = re.compile(r"\b\d+(?=\.)|(?<!\d\.)\b\d+$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,10 +130,10 @@ class Report:
         return "\n".join([f"{name:<21}{text}" for name, text in rows] + self._module_table())
 
     def _module_table(self) -> list[str]:
-        """Modules whose names differ only in their numbers share a row."""
+        """Modules whose names differ only in their layer numbers share a row."""
         groups: dict[str, list[int]] = {}
         for module in self.modules:
-            name = ".".join("*" if part.isdigit() else part for part in module.name.split("."))
+            name = _LAYER_NUMBER.sub("*", module.name)
             sums = groups.setdefault(name or "(no module)", [0, 0, 0])
             for i, nbytes in enumerate((module.kept_bytes, module.recomputed_bytes, module.offloaded_bytes)):
                 sums[i] += nbytes

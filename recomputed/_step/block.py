@@ -16,6 +16,7 @@ from recomputed._step.steps import Steps
 
 # Scalars and index lists on the host are normal beside an accelerator.
 _NOTABLE_BYTES = 1 << 20
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Block:
@@ -71,7 +72,9 @@ class Block:
             self.step.tape.scope, self.step.scope_policy = scope, policy
 
     def pack(self, tensor: torch.Tensor) -> Saved | Kept:
-        step = self.step_for(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else self.step
+        step = self.step
+        if (step is None or tensor.device != step.tape.torch_device) and type(tensor) in _PLAIN_TYPES:
+            step = self.step_for(tensor)
         return Kept(tensor) if step is None else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:

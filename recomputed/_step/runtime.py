@@ -118,7 +118,8 @@ class Runtime:
                 books.events = []
         if self._deferred:
             self._try_deferred()
-        if not self._warned and (books.tier_fault or self.ledger.tier_was_full or self.store.failure):
+        troubled = books.tier_fault or self.ledger.tier_was_full or (books.in_tier and self.store.failure)
+        if troubled and not self._warned:
             self._warn_about_tiers()
         for event in events or ():
             self.listeners.emit(event)

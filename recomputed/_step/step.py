@@ -238,7 +238,8 @@ class Step:
         value = cell.value
         storage = value.storage
         assert storage is not None
-        if node is not None and value.state is not SHARED and _torch.is_custom_node(node):
+        is_custom = node is not None and _torch.is_custom_node(node)
+        if is_custom and value.state is not SHARED:
             # Its kernels may overwrite what they are given, as Inductor's do.
             keeps_graph = _torch.backward_keeps_graph() if keeps_graph is None else keeps_graph
             if value.recipe is not None and value.recipe.is_region and keeps_graph:
@@ -247,10 +248,12 @@ class Step:
                 successor = Value(value.note)
                 successor.nbytes = value.nbytes
                 self.ledger.supersede_held(cell, successor)
-        # Sharing the version counter lets a double backward notice writes too.
+        if not (is_custom or node is None or torch.is_grad_enabled()):
+            return saved.geometry.on(storage)
+        # It may be written or saved again, and sharing the version counter lets that be noticed.
         tensor = saved.witness.detach()
         tensor.data = saved.geometry.on(storage)
-        if torch.is_grad_enabled() and storage is cell.value.storage and cell.storage() is None:
+        if storage is cell.value.storage and cell.storage() is None:
             cell.storage = weakref.ref(storage)
             self.tape.cells[id(storage)] = cell
         return tensor

@@ -42,7 +42,7 @@ def test_bytes_by_module(report):
 def test_it_prints_as_a_table(report):
     rows = [line.split() for line in str(report).splitlines()]
     assert ["offloaded", "64", "KiB"] in rows
-    assert ["layers.*.*", "32", "KiB", "32", "KiB", "64", "KiB"] in rows
+    assert ["layers.*.0", "32", "KiB", "32", "KiB", "0", "B"] in rows
 
 
 def test_it_is_immutable_and_travels(report):
