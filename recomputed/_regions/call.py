@@ -55,13 +55,10 @@ class Surroundings(NamedTuple):
 surroundings: contextvars.ContextVar[Surroundings | None] = contextvars.ContextVar("around", default=None)
 
 
-class _Seen(NamedTuple):
-    """A saved tensor, as the forward had it."""
-
-    metadata: dict[str, Any] | None
-    #: To tell whether a replay has got the very same tensor from a closure, and whether that has changed.
-    owner: weakref.ref[torch.Tensor]
-    version: int
+_Metadata = tuple[object, torch.dtype, torch.device]
+#: A saved tensor as the forward had it. Its owner and version tell whether a replay has got the very same
+#: tensor from a closure, and whether that has changed. Plain tuples, as one is made for each saved tensor.
+_Seen = tuple[_Metadata | None, weakref.ref[torch.Tensor], int]
 
 
 class _EnoughSaved(BaseException):
@@ -141,12 +138,9 @@ class Call:
         """Before the forward: a weight that it is likely to use."""
         return self._modules.find_parameter()
 
-    def note_saved(self, tensor: torch.Tensor) -> int:
-        """Return its position among the region's saved tensors."""
+    def note_saved(self, tensor: torch.Tensor) -> None:
         metadata = _metadata(tensor) if self._options.checks_metadata else None
-        owner = weakref.ref(_torch.base_or_self(tensor))
-        self.seen.append(_Seen(metadata, owner, _torch.version_of(tensor)))
-        return len(self.seen) - 1
+        self.seen.append((metadata, weakref.ref(_torch.base_or_self(tensor)), _torch.version_of(tensor)))
 
     def replay(
         self,
@@ -292,18 +286,21 @@ class ReplayHooks:
 
     def _matches(self, position: int, tensor: torch.Tensor) -> bool:
         expected, owner, version = self._seen[position]
-        if owner() is _torch.base_or_self(tensor) and not tensor.is_nested:
-            check_version(tensor, version, tuple(tensor.shape))
+        if _torch.version_of(tensor) != version and owner() is _torch.base_or_self(tensor):
+            check_version(tensor, version, _metadata(tensor)[0])
         if expected is None or (actual := _metadata(tensor)) == expected:
             return True
         self.problems += [
-            f"Saved tensor {position}: {key} was {expected[key]}, and in the replay is {actual[key]}."
-            for key in expected
-            if expected[key] != actual[key]
+            f"Saved tensor {position}: {name} was {_show(was)}, and in the replay is {_show(now)}."
+            for name, was, now in zip(("shape", "dtype", "device"), expected, actual, strict=True)
+            if was != now
         ]
         return False
 
 
-def _metadata(tensor: torch.Tensor) -> dict[str, Any]:
-    shape = "nested" if tensor.is_nested else tuple(tensor.shape)
-    return {"shape": shape, "dtype": tensor.dtype, "device": tensor.device}
+def _metadata(tensor: torch.Tensor) -> _Metadata:
+    return "nested" if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device
+
+
+def _show(trait: object) -> object:
+    return tuple(trait) if isinstance(trait, torch.Size) else trait

@@ -15,7 +15,7 @@ from recomputed._ledger.values import Geometry, make_witness
 from recomputed._step.saved import Hooked, Kept, Packed, check_version
 
 _ROLE = "An input of a checkpoint region"
-_ALIGNMENT = 64
+_ALIGNMENT = 256
 
 
 class _Hole(NamedTuple):

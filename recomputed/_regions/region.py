@@ -15,7 +15,7 @@ from recomputed._regions.call import Call
 from recomputed._regions.inputs import HeldInput, aliasing_error, copy_of
 from recomputed._regions.sessions import Active, Session, activated, session_for_unpack
 from recomputed._step.caller import current_caller
-from recomputed._step.saved import Kept, Packed, Saved
+from recomputed._step.saved import Kept, Packed, Saved, check_version
 
 
 class Slot:
@@ -35,13 +35,29 @@ class Slot:
         return self.region.unpack(self)
 
 
+class _Replayed:
+    """A result of a replay. Lighter than `Kept`, as no scheduler's hooks are around it."""
+
+    __slots__ = ("_tensor", "_version")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor if tensor.is_leaf else tensor.detach()
+        self._version = _torch.version_of(self._tensor)
+
+    def unpack(self) -> torch.Tensor:
+        tensor = self._tensor
+        if _torch.version_of(tensor) != self._version:
+            check_version(tensor, self._version, "nested" if tensor.is_nested else tuple(tensor.shape))
+        return tensor
+
+
 class Region:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.sessions: set[Session] = set()
         self._slots: list[weakref.ref[Slot]] = []
         self._inputs: Sequence[HeldInput] = ()
-        self._keep: Callable[[torch.Tensor], Packed] = Kept
+        self._keep: Callable[[torch.Tensor], Packed] = _Replayed
         self._replaying = threading.RLock()
 
     def run(
@@ -69,17 +85,26 @@ class Region:
         return slot
 
     def unpack(self, slot: Slot) -> torch.Tensor:
-        with session_for_unpack() as active:
-            session = active.session
-            if session not in self.sessions or session.open_contexts:
-                session.join(self)
-            if session not in slot.results:
-                replay = functools.partial(self._replay_for, slot, active)
-                caller = current_caller()
-                replay() if caller is None else caller.call(replay)
-            if not active.retains:
-                return slot.results.pop(session).unpack()
-            tensor = slot.results[session].unpack()
+        active = session_for_unpack()
+        if active is not None:
+            return self._unpack(slot, active)
+        session = Session()
+        try:
+            return self._unpack(slot, Active(session, retains=False))
+        finally:
+            session.clear()
+
+    def _unpack(self, slot: Slot, active: Active) -> torch.Tensor:
+        session = active.session
+        if session not in self.sessions or session.open_contexts:
+            session.join(self)
+        if session not in slot.results:
+            replay = functools.partial(self._replay_for, slot, active)
+            caller = current_caller()
+            replay() if caller is None else caller.call(replay)
+        if not active.retains:
+            return slot.results.pop(session).unpack()
+        tensor = slot.results[session].unpack()
         # A custom node's kernels may overwrite what they are given, as Inductor's do.
         node = _torch.running_node()
         return copy_of(tensor) if node is not None and _torch.is_custom_node(node) else tensor

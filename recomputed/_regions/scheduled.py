@@ -12,11 +12,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import _torch
 from recomputed._ledger.lineage import missing_ancestry
 from recomputed._ledger.restore import restore_ahead
 from recomputed._ledger.values import ABSENT, HELD, SHARED, Bench, Cell, Geometry, Recipe, Value, copy_bytes
+from recomputed._plan.trace import Action
 from recomputed._record.recipe import Operand
 from recomputed._record.tape import REGION
 from recomputed._regions.call import Call
@@ -90,6 +92,14 @@ class RegionRecipe(Recipe):
             ]
 
 
+def _leans_on_opaque_code(value: Value) -> bool:
+    """Whether its op recipe cannot be relied on, while nothing relies on that recipe yet."""
+    if value.state is not SHARED or value.claims or (value.recipe is not None and value.recipe.is_region):
+        return False
+    missing = missing_ancestry(value)
+    return missing is None or any(v.recipe is not None and v.recipe.is_region for v in missing)
+
+
 def _clear_all(caches: list[dict[Any, Any]]) -> None:
     for cache in caches:
         cache.clear()
@@ -106,6 +116,12 @@ class ScheduledRegion(Region):
         self._positions: dict[Cell, list[int]] = {}
         #: Inputs of which only a part was copied, so that a replay would not make their storages.
         self._partial: set[Cell] = set()
+        #: The results for which a selective context has said `MUST_RECOMPUTE`.
+        self._must_recompute: set[Cell] = set()
+        #: Refers to the copies of the inputs during the forward, so that they outlast any one saved tensor.
+        self._keeper: Value | None = None
+        #: The copies that regions around this one have made, and may yet need.
+        self._outer_copies: tuple[Value, ...] = ()
         #: Set when it has to replay like a region on its own.
         self._saved_inputs: list[Saved | Kept] | None = None
         self._restored: dict[Session, list[weakref.ref[Value]]] = {}
@@ -122,6 +138,7 @@ class ScheduledRegion(Region):
         operands = list(map(self._copy_input, tensors))
         around = hooks and getattr(hooks[0], "__self__", None)
         if isinstance(around, ScheduledRegion):
+            self._outer_copies = around._outer_copies + (around._recipe.inputs if around._recipe else ())
             for tensor, operand in zip(tensors, operands, strict=True):
                 around._offer_copy(tensor, operand)
         note = tape.new_note(REGION, 0)
@@ -138,6 +155,9 @@ class ScheduledRegion(Region):
             tape.region = outer
             self._positions.clear()
             self._partial.clear()
+            self._release_escaped()
+            if self._keeper is not None and self._step.is_valid:
+                self._step.runtime.run_soon(self._drop_recipe, self._keeper)
             if not self.call.finished:
                 _clear_all(self.call.caches)
         if stopwatch is not None:
@@ -149,7 +169,7 @@ class ScheduledRegion(Region):
                 tensors, [guard.is_stale for guard in guards]
             )
         if self._recipe is not None and tape.lockstep_events != lockstep_events:
-            self._always_replay(complete)
+            self._always_replay(complete, guards)
         if self.call.caches:
             self._finalizer = self._step.runtime.when_freed(_clear_all, self.call.caches)
         self._step.runtime.run(self._drop_unused_copies)
@@ -157,7 +177,7 @@ class ScheduledRegion(Region):
 
     def _copy_input(self, tensor: torch.Tensor) -> Operand | Kept | None:
         tape = self._step.tape
-        cell = tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
+        cell = self._cell_of(tensor)
         if cell is None or isinstance(_torch.base_or_self(tensor), torch.nn.Parameter):
             return Kept(tensor)
         operand = tape.snapshot(cell, Geometry.of(tensor))
@@ -168,36 +188,72 @@ class ScheduledRegion(Region):
     def _drop_unused_copies(self) -> None:
         recipe, self._recipe = self._recipe, None
         for value in recipe.inputs if recipe else ():
-            self._step.ledger.unanchor_if_unused(value)
+            if value not in self._outer_copies:
+                self._step.ledger.unanchor_if_unused(value)
+        self._keeper, self._outer_copies = None, ()
 
-    def _always_replay(self, operands: list[Operand | Kept]) -> None:
+    def _drop_recipe(self, value: Value) -> None:
+        self._step.books.set_recipe(value, None)
+
+    def _always_replay(self, operands: list[Operand | Kept], guards: list[Kept]) -> None:
         """Collectives must run in one order on all ranks, so no rank's memory may decide on this replay."""
         step = self._step
-        self._saved_inputs = [
-            operand if isinstance(operand, Kept) else step.save_value(operand.value, operand.geometry)  # type: ignore[arg-type]
-            for operand in operands
-        ]
+        self._saved_inputs = list(map(self._save_input, operands, guards))
         self._keep = step.pack
         for slot in self._live_slots():
             slot.saved = None
         assert self._recipe is not None
         step.runtime.run(self._withdraw_recipe, self._recipe)
 
+    def _save_input(self, operand: Operand | Kept, guard: Kept) -> Saved | Kept:
+        if isinstance(operand, Kept):
+            return operand
+        step, copy = self._step, operand.value
+        assert copy is not None
+        if not copy.on_hand and step.runtime.run(missing_ancestry, copy) is None:
+            # The plan has skipped the copy, counting on values that are gone.
+            return guard if guard.is_stale else step.pack(guard.tensor)
+        if copy.note.saved_from is None:
+            copy.note.saved_from = copy.note.saved_last = step.tally.clock
+            copy.note.fate = copy.note.fate or (Action.KEEP if copy.on_hand else Action.RECOMPUTE)
+        return step.save_value(copy, operand.geometry)
+
     def _withdraw_recipe(self, recipe: RegionRecipe) -> None:
         for reference in recipe.outputs.values():
             value = reference()
             if value is not None and value.recipe is recipe and (value.state is SHARED or value.on_hand):
-                self._step.books.set_recipe(value, None)
+                self._drop_recipe(value)
+                value.note.maker = None
 
     @_torch.never_compiled
     def pack(self, tensor: torch.Tensor) -> Slot:
         slot = super().pack(tensor)
-        saved = slot.saved = self._step.pack(tensor)
+        insists = bool(self._must_recompute) and self._cell_of(tensor) in self._must_recompute
+        saved = slot.saved = self._step.pack(tensor, CheckpointPolicy.MUST_RECOMPUTE if insists else None)
         if isinstance(saved, Saved) and self._recipe is not None and saved.cell not in self._partial:
             position = len(self._slots) - 1
             self._positions.setdefault(saved.cell, []).append(position)
             self._adopt(saved.cell, position)
+            if insists and self._step.runtime.run(_leans_on_opaque_code, saved.cell.value):
+                self._make(saved.cell.value, self._recipe, self._positions[saved.cell][0], position)
         return slot
+
+    def _cell_of(self, tensor: torch.Tensor) -> Cell | None:
+        return self._step.tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
+
+    def insist_on_recompute(self, tensor: torch.Tensor) -> None:
+        """For if this region comes to save `tensor`."""
+        if (cell := self._cell_of(tensor)) is not None:
+            self._must_recompute.add(cell)
+
+    def _release_escaped(self) -> None:
+        """A result that leaves the region may be saved or written where its selective context has no say."""
+        for cell in self._must_recompute:
+            value, storage = cell.value, cell.value.storage
+            escaped = value.state is SHARED and storage is not None and not _torch.is_sole_owner(storage)
+            if escaped and value.policy is CheckpointPolicy.MUST_RECOMPUTE:
+                value.policy = CheckpointPolicy.PREFER_RECOMPUTE
+        self._must_recompute.clear()
 
     def adopt(self, cell: Cell) -> None:
         if cell in self._positions:
@@ -225,6 +281,10 @@ class ScheduledRegion(Region):
             self._make(value, recipe, position, position)
 
     def _make(self, value: Value, recipe: RegionRecipe, position: int, complete_at: int) -> None:
+        if self._keeper is None:
+            self._keeper = Value(recipe.note)
+            self._keeper.refs = 1
+            self._step.runtime.run(self._step.books.set_recipe, self._keeper, recipe)
         if position not in recipe.outputs:
             recipe.saved_bytes += value.nbytes
             if self._step.follower.pattern is None:

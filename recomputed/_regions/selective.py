@@ -20,6 +20,7 @@ from recomputed._record.recipe import tensors_in
 from recomputed._regions.call import surroundings
 from recomputed._regions.policy import OFFLOADS, Policy, PolicyFn, contexts_for_compiler
 from recomputed._regions.policy import SelectiveCheckpointContext as SelectiveCheckpointContext
+from recomputed._regions.scheduled import ScheduledRegion
 from recomputed._regions.state import is_recomputing
 from recomputed._step.hooks import current_block
 from recomputed._step.saved import Hooked, Kept, Saved
@@ -122,9 +123,13 @@ class _Caching(_Counting):
             return result
         block = current_block()
         step = block.step if block else None
-        if step is not None and answer in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_SAVE):
+        region = step.tape.region if step else None
+        if step is not None and answer is CheckpointPolicy.PREFER_SAVE:
             for tensor in tensors_in(result):
                 step.set_policy(tensor, answer)
+        elif answer is CheckpointPolicy.MUST_RECOMPUTE and isinstance(region, ScheduledRegion):
+            for tensor in tensors_in(result):
+                region.insist_on_recompute(tensor)
         # The scheduler keeps what autograd saves, and may need the room that a mere preference would take.
         if answer not in _RECOMPUTES and (step is None or answer is not CheckpointPolicy.PREFER_SAVE):
             leaves, structure = _torch.tree_flatten(result)

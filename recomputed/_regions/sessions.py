@@ -118,30 +118,26 @@ def session_for_other_threads() -> tuple[int, Active] | None:
     return None if active is None else (threading.get_ident(), active)
 
 
-@contextlib.contextmanager
-def session_for_unpack() -> Iterator[Active]:
+def session_for_unpack() -> Active | None:
+    """`None` for a saved tensor that is read outside any backward, session or group."""
     active, group = explicit_session(), _torch.graph_exec_group()
     if active is not None:
-        yield Active(active.session, active.retains or group is not None)
-    elif group is not None:
+        return active if group is None else Active(active.session, True)
+    if group is not None:
         with _lock:
             session = _by_group.get(group)
             if session is None:
                 session = _by_group[group] = Session()
                 weakref.finalize(group, session.clear).atexit = False  # type: ignore[misc]
-        yield Active(session, True)
-    elif (backward_id := _torch.backward_id()) != -1:
-        session = _by_backward.get(backward_id)
-        if session is None:
-            session = _by_backward[backward_id] = Session()
-            _torch.call_after_backward(session.clear)
-        yield Active(session, False)
-    else:
-        session = Session()
-        try:
-            yield Active(session, False)
-        finally:
-            session.clear()
+        return Active(session, True)
+    backward_id = _torch.backward_id()
+    if backward_id == -1:
+        return None
+    session = _by_backward.get(backward_id)
+    if session is None:
+        session = _by_backward[backward_id] = Session()
+        _torch.call_after_backward(session.clear)
+    return Active(session, False)
 
 
 def begin_replay_context(active: Active | None) -> None:

@@ -14,7 +14,16 @@ from recomputed import (
     recompute_session_ctx,
 )
 from tests import models
-from tests.regions.programs import TENSOR_BYTES, Block, Tower, assert_as_plain, batch, directly, train
+from tests.regions.programs import (
+    TENSOR_BYTES,
+    Block,
+    OpaqueSine,
+    Tower,
+    assert_as_plain,
+    batch,
+    directly,
+    train,
+)
 from tests.simulated import SimulatedAccelerator
 from tests.support import offloading, recomputing, scheduler_with
 
@@ -99,6 +108,25 @@ def test_an_outer_region_can_make_the_inputs_of_inner_ones(device):
         assert scheduler.report().peak_activation_bytes <= budget
 
 
+@pytest.mark.parametrize(
+    "prelude",
+    [
+        lambda x, call: OpaqueSine.apply(OpaqueSine.apply(x * 2).exp().detach()),
+        lambda x, call: call(torch.neg, x),
+    ],
+    ids=["a saved tensor that is let go", "an inner region that saves nothing"],
+)
+def test_a_region_stays_replayable_whatever_it_begins_with(device, prelude):
+    def program(block, call):
+        def function(x):
+            prelude(x, call)
+            return block(x)
+
+        call(function, OpaqueSine.apply(batch(device))).sum().backward()
+
+    assert assert_as_plain(Block().to(device), program, recomputing()).replays == 1
+
+
 def test_an_inner_region_that_takes_a_slice(device, context):
     def program(block, call):
         def outer(x):
@@ -165,21 +193,22 @@ def test_regions_on_a_side_stream(seed, host):
     assert report.replays_ahead + report.reloads_ahead > 0
 
 
-def test_a_region_with_a_collective_always_replays():
+@pytest.mark.parametrize("writes_input", [False, True])
+def test_a_region_with_a_collective_always_replays(writes_input):
     class Reducing(Block):
         def forward(self, x):
             total = x.detach().sum()
             torch.distributed.all_reduce(total)
-            return super().forward(x + total)
+            return super().forward(x.add_(total) if writes_input else x + total) * 2
 
     def program(block, call):
-        call(block, call(block, batch("cpu"))).sum().backward()
+        call(block, call(block, call(block, batch("cpu")))).sum().backward()
 
     fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
 
     torch.distributed.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=2)
     try:
-        for scheduler in (scheduler_with(), recomputing()):
-            assert assert_as_plain(Reducing(), program, scheduler, steps=2).replays == 2
+        for scheduler in (scheduler_with(), recomputing(), scheduler_with(7 * TENSOR_BYTES)):
+            assert assert_as_plain(Reducing(), program, scheduler, steps=4).replays == 3
     finally:
         torch.distributed.destroy_process_group()
