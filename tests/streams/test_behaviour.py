@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from recomputed import BudgetError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
+from recomputed._demo.decoder import DecoderSize, build_decoder
 from tests.models import Stack, train
 from tests.simulated import SimulatedAccelerator
+from tests.streams import moves
 from tests.streams.runs import Blocks, Run
 from tests.support import (
     KiB,
@@ -185,6 +187,39 @@ def test_total_covers_the_pools_of_all_streams(host, policy, monkeypatch):
         torch.manual_seed(0)
         plain(ROWS).backward()
     assert_identical([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_reloads_under_way_count_once_and_the_side_streams_idle_pool_counts_too():
+    with moves.simulated_books() as (device, books):
+        value = moves.make(books)
+        books.start_offload(value)
+        books.finish_offload(value)
+        books.start_reload(value, 0, ahead=True)
+        assert books.measured_bytes == device.used_bytes() == value.nbytes
+        with books.streams.on_side():
+            ahead = moves.make(books)
+        books.free(ahead)
+        assert device.used_bytes() - books.measured_bytes == ahead.nbytes
+        books.give_up_side_pool()
+        assert books.measured_bytes == device.used_bytes()
+
+
+def test_a_host_that_runs_ahead_still_follows_the_plan():
+    workload = build_decoder(DecoderSize(3, 256, 704, heads=4, vocabulary=64, sequences=2, length=256))
+    budget = workload.saved_bytes() // 2
+
+    def steady_step(progress):
+        scheduler = scheduler_with(budget, host=64 * MiB)
+        with SimulatedAccelerator(progress=progress) as device, contextlib.closing(scheduler):
+            for _ in range(3):
+                with scheduler:
+                    workload.forward().backward()
+                device.synchronize()
+        report = scheduler.report()
+        return report.recomputed_bytes, report.offloaded_bytes
+
+    recomputed_bytes, offloaded_bytes = steady_step(progress=0)
+    assert offloaded_bytes and (recomputed_bytes, offloaded_bytes) == steady_step(progress=1)
 
 
 def test_a_total_that_the_weights_fill_is_a_budget_error():
