@@ -59,7 +59,8 @@ class Autocast(NamedTuple):
         """
         before = Autocast.current(self.devices)
         try:
-            self._replace(caches=False)._write()
+            # With autocast off nothing would be cached, and Dynamo recompiles when the flag changes.
+            self._replace(caches=self.caches and not any(on for on, _ in self.devices.values()))._write()
             yield
         finally:
             before._write()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from recomputed import _torch
-from recomputed._ledger.lineage import is_intact
+from recomputed._ledger.lineage import is_intact, missing_ancestry
 from recomputed._ledger.values import (
     ABSENT,
     PARAMETER,
@@ -268,7 +268,8 @@ class Tape:
         if source.recipe is not None and not source.recipe.is_region:
             value.recipe = self._copy_recipe(source, start, value)
         cell.snapshot = Snapshot(value, start, stop, self.epoch)
-        if value.recipe is not None and self.planned_action(value) is Action.RECOMPUTE:
+        is_planned_away = value.recipe is not None and self.planned_action(value) is Action.RECOMPUTE
+        if is_planned_away and missing_ancestry(value, trust_claims=True) is not None:
             return
         self.books.streams.note_current()
         if self.ledger.try_make_room(value.nbytes):

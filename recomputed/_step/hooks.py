@@ -50,7 +50,8 @@ class ThreadHooks(_torch.DispatchMode):
         kwargs = kwargs or _NO_KWARGS
         if types and isinstance(func, _torch.OpOverload) and any(map(_dispatches, types)):
             # The subclass turns this into ops on ordinary tensors, and those come back here.
-            return NotImplemented
+            # Fake tensors, with which DTensor works out shapes, leave that to a mode beneath this one.
+            return func(*args, **kwargs) if _torch.is_tracing() else NotImplemented
         if op.is_view and _torch.forward_ad_enabled():
             return op.call(*args, **kwargs)
         block = self.blocks.get(None) or self.current_block()

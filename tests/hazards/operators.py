@@ -26,6 +26,7 @@ from tests.support import assert_identical, offloading, recomputing
 VARIANTS = {
     "constant": "no input needs a gradient",
     "strided": "every input has gaps and an offset",
+    "autocast": "the forward runs under autocast",
     "settings": "the forward has backend flags and a default dtype of its own",
 }
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -39,6 +40,12 @@ def other_settings():
             yield
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def forward_scope(variant, device):
+    if variant == "autocast":
+        return torch.autocast(device.type, torch.bfloat16)
+    return other_settings() if variant == "settings" else contextlib.nullcontext()
 
 
 def is_dense(tensor):
@@ -71,7 +78,7 @@ def run(function, sample, context, device, variant):
     torch.manual_seed(0)
     start = torch.ones((), device=device, requires_grad=True)
     with context:
-        with other_settings() if variant == "settings" else contextlib.nullcontext():
+        with forward_scope(variant, device):
             loss = sum(forward(), start * 1)
         loss.backward()
     return [leaf.grad for leaf in leaves], torch.rand(1, device=device)

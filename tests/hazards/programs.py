@@ -73,8 +73,10 @@ def _grow(m, x, y):
 
 
 def _write_in_backward(m, x, y):
-    mean = m.mean
+    # Not on `x` itself: plain torch can crash on a second hook for a view whose base has been written.
+    mean, x = m.mean, x * 1
     x.register_hook(lambda grad: mean.data.add_(0.5).shape and None)
+    return x
 
 
 def _with_other_settings(m, x, y):

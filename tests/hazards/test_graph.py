@@ -34,16 +34,25 @@ def test_a_second_backward_without_retain_graph_is_refused(way):
     way.check(noisy, backward)
 
 
-@pytest.mark.parametrize("order", [2, 3])
-@pytest.mark.parametrize("place", ["backward", "after"])
-def test_higher_derivatives(way, order, place):
+def derivative(order):
     def backward(model, loss):
         for _ in range(order - 1):
             (gradient,) = torch.autograd.grad(loss, model.weight, create_graph=True)
             loss = gradient.sin().sum()
         loss.backward()
 
-    way.check(noisy, **{place: backward})
+    return backward
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_higher_derivatives(way, order):
+    way.check(noisy, derivative(order))
+
+
+# With no hooks there, the new graph holds all that it is given, so half of the memory may not do.
+@pytest.mark.parametrize("way", ["recompute", "offload"], indirect=True)
+def test_a_second_derivative_after_the_block(way):
+    way.check(noisy, after=derivative(2))
 
 
 class ReadsTwice(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Kernels that write behind the dispatcher, inside a custom Function."""
 
 import contextlib
+import inspect
 
 import pytest
 import torch
@@ -80,6 +81,10 @@ def test_a_kernel_writes_a_tensor_in_a_container(way, array, wrap):
     way.check(layer)
 
 
+@pytest.mark.skipif(
+    not inspect.ismethod(torch.autograd.Function.apply),
+    reason="this torch has no frame to read arguments from",
+)
 def test_a_function_that_runs_no_op_writes_a_second_argument(way, array):
     def layer(model, x):
         residual = x.detach().cos()

@@ -117,6 +117,7 @@ def test_a_batch_buffer_that_numpy_refills(way):
     way.check(layer, setup=setup)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_a_sparse_tensor_writes_the_dense_one_that_it_wraps(way):
     def layer(model, x):
         values = x.detach()[0].cos()

@@ -56,10 +56,9 @@ class Setup:
 setups = st.builds(
     Setup,
     budget_tensors=st.sampled_from([ROOMY, ROOMY, 24, 16, 12, 8, 6, 4]),
-    has_tier=st.booleans(),
-    answers=st.just([RECOMPUTE])
-    | st.just([])
-    | st.lists(st.sampled_from([RECOMPUTE, OFFLOAD, SAVE, None]), min_size=1, max_size=4),
+    has_tier=st.sampled_from([True, False]),
+    answers=st.sampled_from([[RECOMPUTE], [RECOMPUTE, OFFLOAD], []])
+    | st.lists(st.sampled_from([OFFLOAD, RECOMPUTE, SAVE, None]), min_size=1, max_size=4),
     side_stream=st.booleans(),
     verifies=st.booleans(),
 )
