@@ -163,7 +163,7 @@ def by_rank(trials: Sequence[Trial], describe: Callable[[Report], str]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser(__doc__, rounds=11)
+    parser = make_parser(__doc__, rounds=9)
     parser.add_argument("--against", choices=BUDGETS_MIB, default="stage", help="what torch checkpoints")
     args = parser.parse_args(argv)
     size, rival = TINY_SIZE if args.tiny else SIZE, f"torch checkpoint, each {args.against}"

@@ -35,6 +35,7 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
 
     def training_step(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Not once and for all: `train` resets the function, and may build a new model.
+        assert trainer.model is not None
         _adopt_checkpoints(trainer.model)
         with scheduler:
             return inner(*args, **kwargs)
