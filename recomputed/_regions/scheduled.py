@@ -17,12 +17,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 from recomputed import _torch
 from recomputed._ledger.lineage import missing_ancestry
 from recomputed._ledger.restore import restore_ahead
-from recomputed._ledger.values import ABSENT, HELD, SHARED, Bench, Cell, Geometry, Recipe, Value, copy_bytes
+from recomputed._ledger.values import ABSENT, HELD, SHARED, Cell, Geometry, Value
 from recomputed._plan.trace import Action
 from recomputed._record.recipe import Operand
 from recomputed._record.tape import REGION
 from recomputed._regions.call import Call
 from recomputed._regions.inputs import aliasing_error, copy_of
+from recomputed._regions.recipe import RegionRecipe
 from recomputed._regions.region import Region, Slot
 from recomputed._regions.sessions import Session, explicit_session
 from recomputed._step.saved import Kept, Saved
@@ -30,66 +31,6 @@ from recomputed._step.step import Step
 
 # Until it has been timed, a region is taken to do this much arithmetic for each byte that it saves.
 _FLOPS_PER_BYTE = 200
-_TIE_BREAK = 1e-9
-
-
-class RegionRecipe(Recipe):
-    is_region = True
-    sets_global_random_state = True
-
-    def __init__(self, call: Call, operands: list[Operand | Kept]) -> None:
-        self._call = call
-        self._operands = operands
-        self.inputs = tuple(dict.fromkeys(o.value for o in operands if isinstance(o, Operand) and o.value))
-        self.nbytes = sum(value.nbytes for value in self.inputs)
-        self.saved_bytes = 0
-        #: For each position among the saved tensors, the cell's value that has this recipe.
-        self.outputs: dict[int, weakref.ref[Value]] = {}
-        #: The position that a replay has to reach before that value has had its last write.
-        self.complete_at: dict[int, int] = {}
-        #: For the positions that are copies of an inner region's inputs, the first byte that was copied.
-        self.copied_from: dict[int, int] = {}
-
-    def seconds_for(self, value: Value) -> float:
-        # Dropped together, its tensors share one replay. Once backward is here, each would cost another.
-        share = 1 if self._call.is_due else value.nbytes / max(self.saved_bytes, 1)
-        # Equal regions must go one after another, oldest first, and not as rounding errors interleave them.
-        return self.note.seconds * share * (1 + self.note.index * _TIE_BREAK)
-
-    def replay(self, bench: Bench) -> None:
-        self._call.is_due = True
-        wanted = {
-            position: value
-            for position, reference in self.outputs.items()
-            if (value := reference()) is not None and value.recipe is self and bench.wants(value)
-        }
-        delivered: set[Value] = set()
-
-        def receive(position: int, tensor: torch.Tensor) -> None:
-            value = wanted.get(position)
-            if value is not None and value not in delivered and bench.wants(value):
-                delivered.add(value)
-                with _torch.unobserved():
-                    storage, start = tensor.untyped_storage(), self.copied_from.get(position)
-                    if start is not None:
-                        storage = copy_bytes(bench.device, storage, start, start + value.nbytes)
-                    bench.deliver(value, storage)
-
-        # Only the first position of each is needed, as a later one is the same storage again.
-        first = {value: position for position, value in reversed(wanted.items())}
-        last_needed = max((self.complete_at[position] for position in first.values()), default=0)
-        self._call.replay(self._copy_inputs(bench), [True] * len(self._operands), receive, last_needed, None)
-
-    def _copy_inputs(self, bench: Bench) -> list[torch.Tensor]:
-        # The function may write them, and may save them, which makes them other values' storages.
-        with torch.inference_mode(False), _torch.unobserved():
-            storages = {value: bench.take(value) for value in self.inputs}
-            return [
-                operand.unpack("An input of a checkpoint region")
-                if isinstance(operand, Kept)
-                else operand.geometry.on(storages[operand.value])  # type: ignore[index]
-                for operand in self._operands
-            ]
 
 
 def _leans_on_opaque_code(value: Value) -> bool:
@@ -168,8 +109,8 @@ class ScheduledRegion(Region):
             self.call.obstacle = self.call.obstacle or aliasing_error(
                 tensors, [guard.is_stale for guard in guards]
             )
-        if self._recipe is not None and tape.lockstep_events != lockstep_events:
-            self._always_replay(complete, guards)
+        if tape.lockstep_events != lockstep_events:
+            self._always_replay(operands, guards)
         if self.call.caches:
             self._finalizer = self._step.runtime.when_freed(_clear_all, self.call.caches)
         self._step.runtime.run(self._drop_unused_copies)
@@ -195,23 +136,22 @@ class ScheduledRegion(Region):
     def _drop_recipe(self, value: Value) -> None:
         self._step.books.set_recipe(value, None)
 
-    def _always_replay(self, operands: list[Operand | Kept], guards: list[Kept]) -> None:
+    def _always_replay(self, operands: list[Operand | Kept | None], guards: list[Kept]) -> None:
         """Collectives must run in one order on all ranks, so no rank's memory may decide on this replay."""
         step = self._step
         self._saved_inputs = list(map(self._save_input, operands, guards))
         self._keep = step.pack
         for slot in self._live_slots():
             slot.saved = None
-        assert self._recipe is not None
-        step.runtime.run(self._withdraw_recipe, self._recipe)
+        if self._recipe is not None:
+            step.runtime.run(self._withdraw_recipe, self._recipe)
 
-    def _save_input(self, operand: Operand | Kept, guard: Kept) -> Saved | Kept:
+    def _save_input(self, operand: Operand | Kept | None, guard: Kept) -> Saved | Kept:
         if isinstance(operand, Kept):
             return operand
-        step, copy = self._step, operand.value
-        assert copy is not None
-        if not copy.on_hand and step.runtime.run(missing_ancestry, copy) is None:
-            # The plan has skipped the copy, counting on values that are gone.
+        step, copy = self._step, None if operand is None else operand.value
+        if operand is None or copy is None or not (copy.on_hand or step.runtime.run(missing_ancestry, copy)):
+            # The copy did not fit, or the plan has skipped it, counting on values that are gone.
             return guard if guard.is_stale else step.pack(guard.tensor)
         if copy.note.saved_from is None:
             copy.note.saved_from = copy.note.saved_last = step.tally.clock
@@ -219,9 +159,12 @@ class ScheduledRegion(Region):
         return step.save_value(copy, operand.geometry)
 
     def _withdraw_recipe(self, recipe: RegionRecipe) -> None:
+        recipe.is_withdrawn = True
         for reference in recipe.outputs.values():
             value = reference()
-            if value is not None and value.recipe is recipe and (value.state is SHARED or value.on_hand):
+            if value is None or value.recipe is not recipe:
+                continue
+            if value.state is SHARED or value.on_hand or not (value.saves or value.claims):
                 self._drop_recipe(value)
                 value.note.maker = None
 
@@ -275,7 +218,9 @@ class ScheduledRegion(Region):
         # A copy from before this region is, or may come to be, among what its replay starts from.
         is_new = value.note.index > recipe.note.index
         is_whole = self._step.tape.find(tensor.untyped_storage()) not in self._partial
-        if value.recipe is None and value.on_hand and is_new and is_whole:
+        # Among several ranks, this region may yet turn out to hold a collective.
+        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        if value.recipe is None and value.on_hand and is_new and is_whole and is_alone:
             skipped = int(tensor.storage_offset()) - operand.geometry.offset
             recipe.copied_from[position] = skipped * tensor.element_size()
             self._make(value, recipe, position, position)

@@ -100,6 +100,9 @@ def test_save_and_recompute_policies_are_translated(device, policy, count):
         ("save", TypeError, "returned 'save'"),
     ],
 )
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="its checkpoint leaves a context_fn's mode on the stack after an error"
+)
 def test_an_answer_that_the_compiler_cannot_follow(answer, error, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message) as caught:
         matmuls_in_backward(with_policy(for_matmuls(answer)), "cpu")

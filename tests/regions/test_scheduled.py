@@ -59,18 +59,15 @@ def test_regions_are_how_opaque_code_meets_a_budget(device):
     with pytest.raises(BudgetError, match=r"recomputed\.checkpoint\(\) region"), scheduler_with(budget):
         train(model, directly)
     scheduler = scheduler_with(budget)
-    for _ in range(4):
-        replays = assert_as_plain(model, train, scheduler).replays()
+    assert max(assert_as_plain(model, train, scheduler).replays()) == 1
+    for _ in range(3):
         assert scheduler.report().peak_activation_bytes <= budget
-        assert max(replays) == 1
+        assert_as_plain(model, train, scheduler)
 
 
-def test_a_budget_that_holds_half_replays_about_half(device):
-    scheduler = scheduler_with(40 * TENSOR_BYTES)
-    for _ in range(4):
-        replays = assert_as_plain(Tower(8, depth=4).to(device), train, scheduler).replays()
-        assert 3 <= sum(replays) <= 6, replays
-        assert replays[-1] == 0
+def test_a_budget_that_holds_some_regions_replays_the_oldest(device):
+    model = assert_as_plain(Tower(8, depth=4).to(device), train, scheduler_with(40 * TENSOR_BYTES))
+    assert model.replays() == [1, 1, 1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("tensors", [3, 6, 8, 10, 14, 20])

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import recomputed
 from recomputed import checkpoint
-from tests.regions.programs import Block, Tower, batch
+from tests.regions.programs import Block, Tower, batch, directly
 from tests.support import assert_identical
 
 torchs = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
@@ -150,5 +150,6 @@ def _flops(call, x):
 )
 def test_a_program_gives_what_it_gives_with_torchs(device, program):
     x = batch(device)
-    expected = program(torchs, x)
+    # The checkpoint of torch 2.11 has no forward mode.
+    expected = program(directly if program in (_forward_mode, _forward_over_reverse) else torchs, x)
     assert_identical(program(checkpoint, x), expected)
