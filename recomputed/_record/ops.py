@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from recomputed import _torch
+from recomputed._record.calling import bumping_versions, heeding_lazy_bits, under_callers_autocast
 from recomputed._record.costs import flop_formula
 
 # These return an alias, and their schemas do not say so.
@@ -47,6 +48,13 @@ _ATOMIC = {
 }
 # oneDNN has kernels of its own for these.
 _POINTWISE_WITH_BACKENDS = {"gelu", "gelu_", "gelu_backward"}
+# Frequent ops whose kernels take no lazy conjugate, and are spared the cost of allowing for one.
+_COMMON_AND_PLAIN = {"mean", "sum", "_softmax", "native_layer_norm", "empty_like", "copy_", "bernoulli_"}
+# These kernels call matmuls that autocast reaches, unless it has a rule for the op that the program calls.
+_AUTOCAST_INSIDE = {
+    "_trilinear": torch.ops.aten.bilinear.default,
+    "affine_grid_generator": torch.ops.aten.affine_grid_generator.default,
+}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
 
 
@@ -88,12 +96,14 @@ class Op:
         self.is_collective = func.namespace in _COLLECTIVE_NAMESPACES
         if func.namespace in ("prim", "profiler"):
             self.is_view = True
+        elif func.namespace != "aten":
+            self.call = under_callers_autocast(heeding_lazy_bits(self.call), func)
         if func.namespace != "aten":
             return
 
         self.is_foreign = False
         if name.startswith("_foreach_") and self.written:
-            self.call = self._call_bumping_versions
+            self.call = bumping_versions(self.call, self._written_arguments)
         self.wraps_memory = name == "lift_fresh"
         self.reshapes = torch.Tag.inplace_view in tags and name not in _STORAGE_CHANGES
         aliases = func.is_view and torch.Tag.maybe_aliasing_or_mutating not in tags
@@ -109,6 +119,7 @@ class Op:
         self.is_replayable = (
             (self.is_in_place or self.is_batch_norm or not self.written)
             and name not in _UNINITIALISED | _HIDDEN_STATE | _STORAGE_CHANGES
+            and name not in _AUTOCAST_INSIDE
             and torch.Tag.nondeterministic_bitwise not in tags
         )
         self.is_random = torch.Tag.nondeterministic_seeded in tags
@@ -118,16 +129,13 @@ class Op:
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)
+        if not (is_elementwise or self.is_view or self.flops or name in _COMMON_AND_PLAIN):
+            self.call = heeding_lazy_bits(self.call)
+        if name in _AUTOCAST_INSIDE:
+            self.call = under_callers_autocast(self.call, _AUTOCAST_INSIDE[name])
 
-    def _call_bumping_versions(self, *args: Any, **kwargs: Any) -> Any:
-        """A foreach kernel leaves the bump to the ops that it calls, and under a mode those skip it.
-
-        Autograd would then miss that a saved tensor is stale (torch 2.11 to 2.16).
-        """
-        result = self.func(*args, **kwargs)
-        for name in self.written:
-            torch.autograd.graph.increment_version(self.argument(name, args, kwargs))
-        return result
+    def _written_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [self.argument(name, args, kwargs) for name in self.written]
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
         position = self.positions.get(name)

@@ -122,10 +122,9 @@ class Tape:
         if version != cell.version:
             self.disturb(cell)
             cell.version = version
-        elif not storage.resizable() and not (value.recipe is not None and value.recipe.is_region):
-            # NumPy has its memory, and writes without a trace. Or it is the buffer of one of our reloads.
-            if value.state <= SHARED:
-                self.disturb(cell)
+        elif not (storage.resizable() or value.state > SHARED or (value.recipe and value.recipe.is_region)):
+            # NumPy has its memory, and writes without a trace. A held one is just the buffer of a reload.
+            self.disturb(cell)
         return cell
 
     def _meet(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Cell | None:

@@ -35,7 +35,8 @@ def test_a_parameter_written_in_backward_is_not_mistaken_for_its_old_self(device
         other = model.weight.sum()
         other.register_hook(lambda grad: model.bias.detach().add_(1).shape and None)
         other.backward()
-        model.bias.detach().add_(1)
+        with torch.no_grad():
+            model.bias.add_(1)
         loss.backward()
 
 

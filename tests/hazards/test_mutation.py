@@ -227,7 +227,7 @@ def test_an_optimizer_steps_inside_backward(way):
 
 def test_a_backward_hook_writes_what_the_next_forward_reads(way):
     def backward(model, loss):
-        state = model.batch.cos()
+        state = (model.weight * 2).detach()
         loss.register_hook(lambda grad: state.data.add_(1).shape and None)
         loss.backward()
         model.loss(lambda model, x: (x + state).sin()).backward()
