@@ -96,7 +96,11 @@ def _key_set(*keys: Any) -> Any:
 
 _DEFAULT_KEYS = _key_set(_Key.BackendSelect, _Key.ADInplaceOrView)
 _MODE_KEYS = _key_set(_Key.Python, _Key.PythonTLSSnapshot)
-_AUTOCAST_KEYS = _key_set(*(key for name, key in _Key.__members__.items() if name.startswith("Autocast")))
+_AUTOCAST_KEYS = _key_set(
+    *(key for name, key in _Key.__members__.items() if name.startswith("Autocast")),
+    # The enum lacks these, and Dynamo recompiles when their state changes.
+    *filter(None, map(_C._parse_dispatch_key, ("AutocastXLA", "AutocastMTIA", "AutocastMAIA"))),
+)
 _AUTOGRAD_KEYS = _key_set(_Key.AutogradFunctionality, _Key.AutogradOther, _Key.AutogradNestedTensor)
 
 #: A scope whose ops are seen by no dispatch mode, no autocast and no autograd.
@@ -119,6 +123,22 @@ def detach_below_autograd(tensor: torch.Tensor) -> torch.Tensor:
     """Inside a dispatch mode, a plain `detach` gets a version counter of its own (torch 2.11 to 2.16)."""
     with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return tensor.detach()
+
+
+def resolve_lazy_bits() -> None:
+    """Inside a dispatch mode, have ops heed the conjugate and negative bits until the mode's call ends."""
+    _C._dispatch_tls_set_dispatch_key_excluded(_Key.Conjugate, False)
+    _C._dispatch_tls_set_dispatch_key_excluded(_Key.Negative, False)
+
+
+def callers_autocast(op: Any) -> list[str]:
+    """Inside a dispatch mode, the device types whose autocast would be on in the kernel of `op` without it."""
+    with _C._RestorePythonTLSSnapshot():
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    # An op's own autocast rule turns it off for the kernel.
+    return [
+        kind for kind in kinds if not op.has_kernel_for_dispatch_key(getattr(_Key, f"Autocast{kind.upper()}"))
+    ]
 
 
 # Modes

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 
 from offload import Device
-from recomputed._budget.sizes import format_bytes
+from recomputed._budget.sizes import format_apart, format_bytes
 from recomputed._errors import BudgetError
 
 # An allocation that matters takes longer than this, and a look costs about a hundredth of it.
@@ -77,8 +77,9 @@ class Monitor:
 
     def error(self, place: str, activation_bytes: int) -> BudgetError:
         needed = self.other_bytes + activation_bytes
+        need, limit = format_apart(needed, self.total_bytes)
         return BudgetError(
-            f"{place} needs {format_bytes(needed)} at once, but total={format_bytes(self.total_bytes)}. "
+            f"{place} needs {need} at once, but total={limit}. "
             f"Of that, {format_bytes(self.other_bytes)} is outside the scheduler's control (weights, "
             "gradients, optimizer state, temporaries, tensors that the program holds). "
             "Raise total, shrink the batch, or add a tier with host= or disk=.",

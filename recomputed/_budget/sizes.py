@@ -44,6 +44,12 @@ def format_bytes(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+def format_apart(first_bytes: int, second_bytes: int) -> tuple[str, str]:
+    """Two sizes, in full if rounding would make them look the same."""
+    first, second = format_bytes(first_bytes), format_bytes(second_bytes)
+    return (first, second) if first != second else (f"{first_bytes} bytes", f"{second_bytes} bytes")
+
+
 def _parse_bytes(field: str, given: object, suffix: re.Pattern[str] | None = None) -> int:
     if isinstance(given, bool) or not isinstance(given, str | numbers.Real):
         raise TypeError(f"{field}={given!r} is a {type(given).__name__}, not a size. {_EXAMPLES}.")

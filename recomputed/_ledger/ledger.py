@@ -8,6 +8,7 @@ before a kernel has filled its tensor, and no write, seen or unseen, is lost.
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy as Policy
 from offload import OffloadError
 from recomputed import _torch
 from recomputed._budget.monitor import Monitor
-from recomputed._budget.sizes import format_bytes
+from recomputed._budget.sizes import format_apart, format_bytes
 from recomputed._errors import BudgetError
 from recomputed._ledger.books import Books
 from recomputed._ledger.lineage import chain_to, missing_ancestry
@@ -28,9 +29,10 @@ from recomputed._ledger.sliver import Spread, pack_sliver, sliver_of
 from recomputed._ledger.values import HELD, SHARED, Cell, Note, Value, copy_bytes
 from recomputed._ledger.verify import Verifier
 from recomputed._ledger.victims import Way
-from recomputed._plan.trace import Action
+from recomputed._plan.trace import MOST_CACHED_SHARE, Action
 
 _T = TypeVar("_T")
+_log = logging.getLogger("recomputed")
 
 UNLIMITED = sys.maxsize
 #: What a transfer costs, whatever its size.
@@ -65,6 +67,9 @@ class Ledger:
         #: Whether the program may be writing values that recipes depend on.
         self.recording = False
         self.tier_was_full = False
+        #: Casts of weights that autocast's cache holds. They cannot be evicted, so the rest makes way.
+        self._cached_bytes = 0
+        self._told_of_cache = False
         self._loose: list[Value] = []
         self._was_pressed = False
         self._swept = False
@@ -74,6 +79,7 @@ class Ledger:
         self.activation_bytes = activation_bytes
         self.actions = None
         self._was_pressed = self._swept = False
+        self._cached_bytes = 0
         self.books.tier_fault = None
         if not (self.books.held or self.books.shared or self.books.in_tier):
             self.books.streams.forget()
@@ -84,6 +90,21 @@ class Ledger:
     def share(self, cell: Cell, storage: torch.UntypedStorage) -> None:
         self.books.share(cell, storage)
         self.recording = True
+
+    def count_weight_copy(self, value: Value) -> None:
+        value.note.is_weight_copy = True
+        self._cached_bytes += value.nbytes
+        self._update_limit()
+        if self._cached_bytes - value.nbytes > self._cache_allowance_bytes() and not self._told_of_cache:
+            self._told_of_cache = True
+            _log.warning(
+                "Autocast's cache holds weight copies of more than half of activations=%s, and the rest of "
+                "them comes on top of it. Pass cache_enabled=False to torch.autocast, or use total.",
+                format_bytes(self.activation_bytes),
+            )
+
+    def _cache_allowance_bytes(self) -> int:
+        return int(self.activation_bytes * MOST_CACHED_SHARE)
 
     def anchor(self, value: Value) -> None:
         """Hold `value`, though it is not saved, for the sake of the values made from it."""
@@ -163,6 +184,9 @@ class Ledger:
 
     def _seal(self, value: Value) -> None:
         books = self.books
+        if value.note.is_weight_copy:
+            self._cached_bytes = max(0, self._cached_bytes - value.nbytes)
+            self._update_limit()
         if _may_have_changed(value):
             value = self._cut_off(value)
             if value.state is not SHARED:
@@ -285,6 +309,10 @@ class Ledger:
         books = self.books
         self._was_pressed = True
         if books.reap() or books.finish_retiring():
+            return True
+        if books.leaving and books.device.is_accelerator and self.actions is not None:
+            # The host runs ahead, so it has not seen this copy end. The plan has timed it to be over by now.
+            books.finish_offload(next(iter(books.leaving)))
             return True
         choice = books.victims.choose(self._waiting_price, self._ceiling_bytes())
         if books.leaving:
@@ -409,6 +437,9 @@ class Ledger:
 
     def _update_limit(self) -> None:
         self.limit_bytes = min(self.activation_bytes, self.known_fit_bytes)
+        if self._cached_bytes:
+            cached_bytes = min(self._cached_bytes, self._cache_allowance_bytes())
+            self.limit_bytes = min(self.limit_bytes, self.activation_bytes - cached_bytes)
         if self.monitor is not None:
             self.limit_bytes = min(self.limit_bytes, self.monitor.target_bytes, self.monitor.room_bytes)
 
@@ -438,9 +469,9 @@ class Ledger:
         if pinned_bytes:
             remedies.append(f"relax MUST_SAVE, which holds {format_bytes(pinned_bytes)}")
         fault = f" Offloading has failed: {self.books.tier_fault}" if self.books.tier_fault else ""
+        need, limit = format_apart(needed, self.activation_bytes)
         return BudgetError(
-            f"{place} needs {format_bytes(needed)} at once, but activations="
-            f"{format_bytes(self.activation_bytes)}. {', or '.join(remedies)}.{fault}",
+            f"{place} needs {need} at once, but activations={limit}. {', or '.join(remedies)}.{fault}",
             enough,
         )
 

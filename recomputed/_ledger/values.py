@@ -107,6 +107,8 @@ class Note:
     #: What went to a tier, where that is less than the whole storage.
     sent_bytes: int | None = None
     outlived_forward = False
+    #: A cast of a parameter, which autocast's cache may hold on to.
+    is_weight_copy = False
     module = ""
     scope: str | None = None
 

@@ -8,7 +8,7 @@ import time
 
 from recomputed._ledger.values import Note
 from recomputed._plan.planner import make_plan
-from recomputed._plan.trace import Action, Link, Plan, Trace, TracedOp, TracedValue
+from recomputed._plan.trace import MOST_CACHED_SHARE, Action, Link, Plan, Trace, TracedOp, TracedValue
 from recomputed._record.costs import REPLAY_SECONDS
 
 _log = logging.getLogger("recomputed")
@@ -21,6 +21,7 @@ _MOST_NOTES = 1_000_000
 # Limits and sizes that drift are rounded to steps of this ratio, so that a plan can be used again.
 _GRAIN = 1.04
 _BACKWARD_RATIO = 2
+_BRIEF_TICKS = 4
 # Beyond this share of a step spent waiting, the link is trusted with less.
 _STALL_SHARE = 0.02
 _LEAST_TRUST = 0.2
@@ -32,6 +33,10 @@ class Pattern:
     def __init__(self, notes: list[Note], ticks: int) -> None:
         self.notes = notes
         self.ticks = ticks
+        cached = [note for note in notes if _was_cached(note)]
+        self.cached_bytes = sum(note.nbytes for note in cached)
+        #: The part of that which the cache let go of before backward.
+        self.released_bytes = sum(note.nbytes for note in cached if note.held_from is not None)
         self.timed_steps = 0
         self.next: Pattern | None = None
         self.link_trust = 0.8
@@ -130,12 +135,16 @@ class Follower:
         scale = (self._changed_bytes or 1) / (self._bytes_they_had or 1)
         if not self._scale / _GRAIN**2 <= scale <= self._scale * _GRAIN:
             self._scale = scale
-            limit_bytes = self._limit_bytes
+            # A limit that drifts comes from `total`, and has the cache taken off already.
+            allowance = 0 if self._drifts else int(self._limit_bytes * MOST_CACHED_SHARE)
+            limit_bytes = self._limit_bytes - min(self.pattern.cached_bytes, allowance)
             if (scale != 1 or self._drifts) and limit_bytes > 0:
                 limit_bytes = int(_GRAIN ** math.floor(math.log(limit_bytes / scale, _GRAIN)))
             plan = self.pattern.plan(limit_bytes, self._link)
-            self._actions = plan.actions
-            self.predicted_peak_bytes = min(int(plan.peak_bytes * scale), self._limit_bytes)
+            # Below what replaying each op once can reach, the ledger does better by itself.
+            self._actions = plan.actions if plan.peak_bytes <= limit_bytes or self._link else None
+            peak_bytes = int(plan.peak_bytes * scale) + self.pattern.released_bytes
+            self.predicted_peak_bytes = min(peak_bytes, self._limit_bytes)
         return self._actions
 
     def expected_uses(self, note: Note) -> tuple[float, float] | None:
@@ -193,7 +202,9 @@ def make_trace(notes: list[Note], ticks: int) -> Trace:
     positions = {maker: i for i, maker in enumerate(sorted({n.maker for n in notes if n.maker is not None}))}
     ops = tuple(TracedOp(notes[maker].seconds, notes[maker].inputs) for maker in positions)
     values = tuple(
-        TracedValue(
+        TracedValue(0, held_from=0)
+        if _was_cached(note)
+        else TracedValue(
             nbytes=note.nbytes,
             op=None if note.maker is None else positions[note.maker],
             held_from=note.held_from,
@@ -203,6 +214,11 @@ def make_trace(notes: list[Note], ticks: int) -> Trace:
         for note in notes
     )
     return Trace(ops, values, _seconds_at(notes, ticks))
+
+
+def _was_cached(note: Note) -> bool:
+    """Whether autocast's cache held it through the forward. A plan then takes it as part of the weights."""
+    return note.is_weight_copy and (note.held_from is None or note.held_from > note.saved_last + _BRIEF_TICKS)
 
 
 def _seconds_at(notes: list[Note], ticks: int) -> tuple[float, ...]:

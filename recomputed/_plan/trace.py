@@ -9,6 +9,10 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+#: The most of `activations` that is given up to the weight copies in autocast's cache. Past that the ledger
+#: would replay without end, for memory that it cannot free.
+MOST_CACHED_SHARE = 0.5
+
 
 class Action(enum.Enum):
     KEEP = enum.auto()

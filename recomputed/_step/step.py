@@ -26,13 +26,14 @@ from recomputed._ledger.values import (
     make_witness,
 )
 from recomputed._record.modules import ModuleNames
-from recomputed._record.ops import Op
+from recomputed._record.ops import Op, describe
 from recomputed._record.recorder import Recorder
 from recomputed._record.tape import Tape
 from recomputed._step.caller import current_caller
 from recomputed._step.runtime import Runtime
 from recomputed._step.saved import Kept, Saved
 
+_CAST = describe(torch.ops.aten._to_copy.default)
 _MUSTS = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.MUST_CPU_OFFLOAD)
 
 #: Storages over memory that NumPy owns. Evicting one frees nothing, and NumPy may write it at any time.
@@ -136,6 +137,8 @@ class Step:
         saved = Saved(self, cell, geometry, witness)
         if value.state is ABSENT:
             self.ledger.share(cell, tensor.untyped_storage())
+            if value.note.label is _CAST and _reads_only_a_parameter(value):
+                self.ledger.count_weight_copy(value)
         self._queue = None
         self.ledger.actions = self.follower.actions()
         try:
@@ -331,3 +334,7 @@ class Step:
         self.saved_cells.clear()
         self.tape.cells.clear()
         self._leave_backward()
+
+
+def _reads_only_a_parameter(value: Value) -> bool:
+    return value.recipe is not None and [parent.state for parent in value.recipe.inputs] == [PARAMETER]
