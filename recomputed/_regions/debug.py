@@ -23,6 +23,7 @@ class OpLog(_torch.DispatchMode):
     def __torch_dispatch__(  # type: ignore[override]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        _torch.resolve_lazy_bits()
         result = func(*args, **(kwargs or {}))
         if func is not torch.ops.aten.detach.default:
             frames = [f for f in traceback.extract_stack() if not f.filename.startswith(_LIBRARIES)]

@@ -199,6 +199,15 @@ def test_skipping_a_random_op_does_not_rewind_a_generator_that_is_not_preserved(
     assert_as_plain(Block().to(device), program, call=call)
 
 
+@pytest.mark.parametrize(
+    "call", [selective([]), functools.partial(checkpoint, debug=True)], ids=["selective", "debug"]
+)
+def test_a_kernel_that_conjugates_lazily(device, call):
+    matrix = torch.randn(4, 3, dtype=torch.cfloat, device=device, requires_grad=True)
+    results = call(torch.linalg.pinv, matrix), torch.linalg.pinv(matrix)
+    assert_identical(*([y, torch.autograd.grad(y.abs().sum(), matrix)] for y in results))
+
+
 def test_nested_selective_regions(device, context):
     def program(model, call):
         call(lambda: model.blocks[0](model(call) * batch(device))).sum().backward()
