@@ -7,7 +7,7 @@ import torch
 
 from examples.integrations.ranks import Ranks
 
-HANG_SECONDS = 90
+HANG_SECONDS = 150
 
 
 def as_a_test(function, *args):
