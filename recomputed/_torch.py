@@ -132,7 +132,7 @@ def resolve_lazy_bits() -> None:
 
 
 def callers_autocast(op: Any) -> list[str]:
-    """Inside a dispatch mode, the device types whose autocast would be on in the kernel of `op` without it."""
+    """Inside a dispatch mode, the device types whose autocast would otherwise be on in `op`'s kernel."""
     with _C._RestorePythonTLSSnapshot():
         kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     # An op's own autocast rule turns it off for the kernel.
@@ -223,6 +223,12 @@ forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 graph_exec_group: Callable[[], Any] = _C._get_graph_exec_group
+
+
+def not_users_hook(pack: _F) -> _F:
+    """torch 2.16's selective checkpoint refuses to run under a saved-tensor hook that lacks these marks."""
+    pack.__dict__.update(_checkpoint_internal=True, _user_hooks=None)
+    return pack
 
 
 def saved_tensor_hooks() -> Hooks | None:

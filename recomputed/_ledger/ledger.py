@@ -8,31 +8,27 @@ before a kernel has filled its tensor, and no write, seen or unseen, is lost.
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch.utils.checkpoint import CheckpointError
 from torch.utils.checkpoint import CheckpointPolicy as Policy
 
-from offload import OffloadError
 from recomputed import _torch
 from recomputed._budget.monitor import Monitor
-from recomputed._budget.sizes import format_apart, format_bytes
-from recomputed._errors import BudgetError
 from recomputed._ledger.books import Books
 from recomputed._ledger.lineage import chain_to, missing_ancestry
+from recomputed._ledger.refusals import budget_error, check_policy
 from recomputed._ledger.sliver import Spread, pack_sliver, sliver_of
 from recomputed._ledger.values import HELD, SHARED, Cell, Note, Value, copy_bytes
 from recomputed._ledger.verify import Verifier
 from recomputed._ledger.victims import Way
-from recomputed._plan.trace import MOST_CACHED_SHARE, Action
+from recomputed._ledger.weight_copies import WeightCopies
+from recomputed._plan.trace import Action
 
 _T = TypeVar("_T")
-_log = logging.getLogger("recomputed")
 
 UNLIMITED = sys.maxsize
 #: What a transfer costs, whatever its size.
@@ -67,9 +63,7 @@ class Ledger:
         #: Whether the program may be writing values that recipes depend on.
         self.recording = False
         self.tier_was_full = False
-        #: Casts of weights that autocast's cache holds. They cannot be evicted, so the rest makes way.
-        self._cached_bytes = 0
-        self._told_of_cache = False
+        self._weight_copies = WeightCopies()
         self._loose: list[Value] = []
         self._was_pressed = False
         self._swept = False
@@ -79,7 +73,7 @@ class Ledger:
         self.activation_bytes = activation_bytes
         self.actions = None
         self._was_pressed = self._swept = False
-        self._cached_bytes = 0
+        self._weight_copies.begin_step(activation_bytes)
         self.books.tier_fault = None
         if not (self.books.held or self.books.shared or self.books.in_tier):
             self.books.streams.forget()
@@ -92,19 +86,8 @@ class Ledger:
         self.recording = True
 
     def count_weight_copy(self, value: Value) -> None:
-        value.note.is_weight_copy = True
-        self._cached_bytes += value.nbytes
+        self._weight_copies.add(value)
         self._update_limit()
-        if self._cached_bytes - value.nbytes > self._cache_allowance_bytes() and not self._told_of_cache:
-            self._told_of_cache = True
-            _log.warning(
-                "Autocast's cache holds weight copies of more than half of activations=%s, and the rest of "
-                "them comes on top of it. Pass cache_enabled=False to torch.autocast, or use total.",
-                format_bytes(self.activation_bytes),
-            )
-
-    def _cache_allowance_bytes(self) -> int:
-        return int(self.activation_bytes * MOST_CACHED_SHARE)
 
     def anchor(self, value: Value) -> None:
         """Hold `value`, though it is not saved, for the sake of the values made from it."""
@@ -185,7 +168,7 @@ class Ledger:
     def _seal(self, value: Value) -> None:
         books = self.books
         if value.note.is_weight_copy:
-            self._cached_bytes = max(0, self._cached_bytes - value.nbytes)
+            self._weight_copies.remove(value)
             self._update_limit()
         if _may_have_changed(value):
             value = self._cut_off(value)
@@ -218,7 +201,7 @@ class Ledger:
             self._offload(value)
         self.make_room(0)
         if value.policy is not None:
-            self._check_policy(value)
+            check_policy(books, value)
         if self._was_pressed and self.actions is None:
             self._evict_early()
 
@@ -230,22 +213,6 @@ class Ledger:
             return Action.KEEP
         return actions[index]
 
-    def _check_policy(self, value: Value) -> None:
-        what = f"a saved tensor of {format_bytes(value.nbytes)} from {value.note.label}"
-        if value.policy is Policy.MUST_RECOMPUTE and value.note.fate is not Action.RECOMPUTE:
-            raise CheckpointError(
-                f"The policy says MUST_RECOMPUTE for {what}, which cannot be rebuilt exactly within the "
-                "budget: it is an input, or it depends on code that the recorder cannot see into. "
-                "Return PREFER_RECOMPUTE, or wrap that code in recomputed.checkpoint()."
-            )
-        unmoved = value.policy is Policy.MUST_CPU_OFFLOAD and value.note.fate is not Action.OFFLOAD
-        if unmoved and self.books.store.capacity_bytes:
-            raise OffloadError(
-                f"The policy says MUST_CPU_OFFLOAD for {what}, but the tiers cannot take it "
-                f"({self.books.tier_fault or 'they are full'}). "
-                "Raise host or disk, or return PREFER_CPU_OFFLOAD."
-            )
-
     # Evicting
 
     @property
@@ -254,7 +221,7 @@ class Ledger:
 
     def make_room(self, nbytes: int) -> None:
         if not self.try_make_room(nbytes):
-            raise self._error(nbytes)
+            raise budget_error(self.books, self.monitor, self.activation_bytes, nbytes)
 
     def try_make_room(self, nbytes: int) -> bool:
         books = self.books
@@ -436,10 +403,8 @@ class Ledger:
         self._update_limit()
 
     def _update_limit(self) -> None:
-        self.limit_bytes = min(self.activation_bytes, self.known_fit_bytes)
-        if self._cached_bytes:
-            cached_bytes = min(self._cached_bytes, self._cache_allowance_bytes())
-            self.limit_bytes = min(self.limit_bytes, self.activation_bytes - cached_bytes)
+        room_bytes = self.activation_bytes - self._weight_copies.counted_bytes
+        self.limit_bytes = min(room_bytes, self.known_fit_bytes)
         if self.monitor is not None:
             self.limit_bytes = min(self.limit_bytes, self.monitor.target_bytes, self.monitor.room_bytes)
 
@@ -447,33 +412,6 @@ class Ledger:
         if self.monitor is None:
             return self.activation_bytes
         return min(self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes)
-
-    def _error(self, nbytes: int) -> BudgetError:
-        node = _torch.running_node()
-        place = "The forward" if node is None else f"The backward ({node.name()})"
-        needed = self.books.used_bytes + nbytes
-        if self.monitor is not None and needed <= self.activation_bytes:
-            return self.monitor.error(place, needed)
-        held = self.books.held
-        opaque_bytes = sum(value.nbytes for value in held if value.recipe is None)
-        pinned_bytes = sum(value.nbytes for value in held if value.policy is Policy.MUST_SAVE)
-        # What is held because its rebuild would not fit goes on piling up, until there is room for that.
-        chains = filter(None, map(chain_to, held))
-        enough = max([needed, *(chain.peak_bytes(with_sources=True) + nbytes for chain in chains)])
-        remedies = [f"Raise activations to at least {format_bytes(enough)}", "shrink the batch"]
-        if 10 * opaque_bytes > needed:
-            remedies.append(
-                f"give the {format_bytes(opaque_bytes)} that no recorded op can rebuild a tier (host=, "
-                "disk=) or a recomputed.checkpoint() region"
-            )
-        if pinned_bytes:
-            remedies.append(f"relax MUST_SAVE, which holds {format_bytes(pinned_bytes)}")
-        fault = f" Offloading has failed: {self.books.tier_fault}" if self.books.tier_fault else ""
-        need, limit = format_apart(needed, self.activation_bytes)
-        return BudgetError(
-            f"{place} needs {need} at once, but activations={limit}. {', or '.join(remedies)}.{fault}",
-            enough,
-        )
 
 
 def _may_have_changed(value: Value) -> bool:

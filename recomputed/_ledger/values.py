@@ -64,7 +64,7 @@ class Geometry(NamedTuple):
         if geometry is None:
             if len(_geometries) > _MOST_GEOMETRIES:
                 _geometries.clear()
-            geometry = _geometries[fields] = Geometry(*fields)
+            geometry = _geometries[fields] = Geometry._make(fields)
         return geometry
 
     @staticmethod

@@ -279,7 +279,7 @@ class Step:
     def check_background_reads(self) -> None:
         if any(weight.state is PARAMETER and not is_intact(weight) for weight in self.read_in_background):
             raise CheckpointError(
-                "A parameter was modified in place while prefetch() may have been replaying ops that read it. "
+                "A parameter was modified in place while prefetch() may have been reading it. "
                 "Wait for the prefetch first, or update parameters after backward."
             )
         self.read_in_background.clear()

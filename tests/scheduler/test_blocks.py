@@ -150,8 +150,8 @@ def test_another_scheduler_inside_is_refused(model, scheduler):
 def test_one_scheduler_on_two_threads_is_refused():
     scheduler = scheduler_with()
     with scheduler, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        with pytest.raises(RuntimeError, match="in use by another thread"):
-            pool.submit(scheduler.__enter__).result()
+        error = pool.submit(scheduler.__enter__).exception()
+    assert isinstance(error, RuntimeError) and "in use by another thread" in str(error)
     assert_clean(scheduler)
 
 

@@ -50,7 +50,7 @@ def memory_cap():
                 made.callback(group.rmdir)
                 with open(group / ("memory.limit_in_bytes" if controllers else "memory.max"), "r+") as limit:
                     limit.write(str(512 * MiB))
-                yield lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
+                yield lambda group=group: (group / "cgroup.procs").write_text(str(os.getpid()))
                 return
     pytest.skip("cannot make a memory cgroup here")
 
