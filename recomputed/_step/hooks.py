@@ -69,6 +69,7 @@ class ThreadHooks(_torch.DispatchMode):
             return op.call(*args, **kwargs)
         return step.recorder.run(op, args, kwargs)
 
+    @_torch.not_users_hook
     @_torch.never_compiled
     def pack(self, tensor: torch.Tensor) -> Packed:
         block = self.blocks.get(None) or self.current_block()
