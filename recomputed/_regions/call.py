@@ -209,9 +209,6 @@ def _make_contexts(context_fn: ContextFn) -> Sequence[contextlib.AbstractContext
             "context_fn must be a function that returns two context managers, for forward and replay. "
             "For selective contexts, pass functools.partial(create_selective_checkpoint_contexts, policy)."
         )
-    if _torch.is_selective_checkpoint_mode(contexts[0]):
-        # It would take the region's own hooks for the user's, and refuse to run (torch 2.16).
-        contexts[0].respect_saved_tensors_hooks = False
     return contexts
 
 
@@ -272,6 +269,7 @@ class ReplayHooks:
         self._receive = None
 
     @_torch.never_compiled
+    @_torch.not_users_hook
     def pack(self, tensor: torch.Tensor) -> Packed:
         position = self.count
         self.count += 1

@@ -78,6 +78,7 @@ class Region:
         return result
 
     @_torch.never_compiled
+    @_torch.not_users_hook
     def pack(self, tensor: torch.Tensor) -> Slot:
         self.call.note_saved(tensor)
         slot = Slot(self)

@@ -169,6 +169,7 @@ class ScheduledRegion(Region):
                 value.note.maker = None
 
     @_torch.never_compiled
+    @_torch.not_users_hook
     def pack(self, tensor: torch.Tensor) -> Slot:
         slot = super().pack(tensor)
         insists = bool(self._must_recompute) and self._cell_of(tensor) in self._must_recompute

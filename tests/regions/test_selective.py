@@ -86,6 +86,18 @@ def test_torchs_contexts_work_in_our_checkpoint(device, context):
     assert_as_plain(Tower().to(device), train, context, functools.partial(checkpoint, context_fn=contexts))
 
 
+def test_torchs_selective_checkpoint_works_inside_a_region(device, context):
+    contexts = functools.partial(
+        torch.utils.checkpoint.create_selective_checkpoint_contexts, [aten.addmm.default]
+    )
+    inner = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, context_fn=contexts)
+
+    def program(block, call):
+        call(lambda x: block(inner(block, x)), batch(device)).sum().backward()
+
+    assert_as_plain(Block().to(device), program, context)
+
+
 def test_the_policy_sees_the_run_the_result_and_the_arguments(device):
     seen = []
 
