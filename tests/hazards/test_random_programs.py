@@ -90,6 +90,7 @@ def check(steps, setup, device):
                 actual_errors, actual_tensors = programs.run(program, scheduler, device, seed)
             except BudgetError:
                 assert setup.budget_tensors < ROOMY
+                flush_autograd_queue(device)
                 continue
             assert actual_errors == errors
             assert_identical(actual_tensors, tensors)
