@@ -108,8 +108,7 @@ class Pipelined(Method):
 
     @property
     def settling_steps(self) -> int:  # type: ignore[override]
-        # The first step also holds torch's shape inference, so the scheduler learns nothing from it.
-        return Scheduled.settling_steps + 1 if self.budget_bytes else 1
+        return Scheduled.settling_steps if self.budget_bytes else 1
 
     def warm_up(self, workload: Workload) -> None:
         with Pipelined().start(replace(workload, batch=workload.batch[:, :8])) as runner:
@@ -149,7 +148,8 @@ def make_scheduled(against: str, tiny: bool) -> dict[str, Pipelined]:
 
 
 def on_fresh_ranks(function: Callable[[], T], malloc: Mapping[str, str]) -> list[T]:
-    return isolation.in_fresh_process(partial(ranks.run_on_ranks, function), malloc)
+    with isolation._environment(malloc):
+        return ranks.run_on_ranks(function)
 
 
 def time_on_a_rank(size: DecoderSize, methods: Mapping[str, Method], rounds: int) -> dict[str, list[float]]:
@@ -171,7 +171,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     trials: dict[str, list[Trial]] = {}
     for name, method in lineup.items():
         progress(f"running {name}")
-        trial = partial(run_trial, partial(build_half, size), method, method.settling_steps + 1)
+        trial = partial(run_trial, partial(build_half, size), method, max(method.settling_steps, 2))
         trials[name] = on_fresh_ranks(trial, isolation.MALLOC_FOR_MEMORY)
     timing = partial(time_on_a_rank, size, {**lineup, CONTROL: lineup[rival]}, args.rounds)
     seconds = on_fresh_ranks(timing, isolation.MALLOC_FOR_TIME)[0]
