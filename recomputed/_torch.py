@@ -39,7 +39,7 @@ def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_sole_owner(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor refers to `storage`, so that dropping this object frees its memory."""
-    return bool(_C._storage_Use_Count(storage._cdata) == 1)
+    return _C._storage_Use_Count(storage._cdata) == 1  # type: ignore[no-any-return]
 
 
 _ODD_KEYS = (
@@ -244,7 +244,15 @@ def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+_builtin_nodes: set[type] = set()
+
+
 def is_custom_node(node: Any) -> bool:
+    kind = type(node)
+    if kind in _builtin_nodes:
+        return False
+    if getattr(_C._functions, kind.__name__, None) is kind and kind.__name__ != "CppFunction":
+        _builtin_nodes.add(kind)
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 

@@ -48,8 +48,8 @@ class Books:
         self.arriving: dict[Value, bool] = {}
         #: Storages that nothing wants, but that the side stream may still be reading.
         self._retiring: collections.deque[tuple[Fence, torch.UntypedStorage]] = collections.deque()
-        #: Why the tiers are out of use for the rest of this step.
-        self.tier_fault: OffloadError | None = None
+        #: Why the tiers are out of use for the rest of this step. An exception would keep the graph alive.
+        self.tier_fault: str | None = None
         #: Finished work, while anyone listens.
         self.events: list[PrefetchEvent] | None = None
 
@@ -234,7 +234,7 @@ class Books:
             with profiler_label("offload", value):
                 value.parcel = self.store.start_offload(value.storage, self._writes_to(value))
         except OffloadError as error:
-            self.tier_fault = error
+            self.tier_fault = str(error)
             return False
         value.transfer = value.parcel.transfer
         value.move_to(LEAVING)
@@ -257,7 +257,7 @@ class Books:
                 # The copy reads the source, and the pool that gets it back may be another stream's.
                 transfer.wait(self.streams.everyone())
         except OffloadError as error:
-            self.tier_fault = error.with_traceback(None)
+            self.tier_fault = str(error)
             self._cancel_transfer(value)
             return
         self.tally.add_span("offload", transfer.started_at, transfer.finished_at)
@@ -318,7 +318,7 @@ class Books:
         del self.in_tier[value]
 
     def _lose_parcel(self, value: Value, error: OffloadError) -> None:
-        self.tier_fault = error.with_traceback(None)
+        self.tier_fault = str(error)
         self.release_parcel(value)
         self.settle(value)
 

@@ -26,24 +26,28 @@ from recomputed._ledger.values import HELD, SHARED, Cell, Note, Value, copy_byte
 from recomputed._ledger.verify import Verifier
 from recomputed._ledger.victims import Way
 from recomputed._ledger.weight_copies import WeightCopies
-from recomputed._plan.trace import Action
+from recomputed._plan.trace import KEEP, OFFLOAD, RECOMPUTE, Action
 
 _T = TypeVar("_T")
 
 UNLIMITED = sys.maxsize
 #: What a transfer costs, whatever its size.
 TRANSFER_SECONDS = 5e-5
-# The program lets go of most values within a few ops. The rest are looked at less often.
+# The program lets go of most values within a few ops. The rest are looked at less often, as are
+# those that have outlived the forward.
 _RECENT = 8
 # Without a plan, offloads start at this share of the limit, so that they are done when the room is needed.
 _EARLY_SHARE = 0.7
+# On a CPU each wake-up of the transfer thread takes a core from the kernels, so transfers go in batches.
+_BATCH_SECONDS = 0.01
+_BATCH_SHARE = 0.25
 _ACTIONS = {
-    Policy.MUST_SAVE: Action.KEEP,
-    Policy.PREFER_SAVE: Action.KEEP,
-    Policy.MUST_RECOMPUTE: Action.RECOMPUTE,
-    Policy.PREFER_RECOMPUTE: Action.RECOMPUTE,
-    Policy.MUST_CPU_OFFLOAD: Action.OFFLOAD,
-    Policy.PREFER_CPU_OFFLOAD: Action.OFFLOAD,
+    Policy.MUST_SAVE: KEEP,
+    Policy.PREFER_SAVE: KEEP,
+    Policy.MUST_RECOMPUTE: RECOMPUTE,
+    Policy.PREFER_RECOMPUTE: RECOMPUTE,
+    Policy.MUST_CPU_OFFLOAD: OFFLOAD,
+    Policy.PREFER_CPU_OFFLOAD: OFFLOAD,
 }
 
 
@@ -60,10 +64,14 @@ class Ledger:
         self.largest_bytes = 0
         #: The plan's action for each note of this step, while the step follows its trace.
         self.actions: tuple[Action, ...] | None = None
+        self.plan_is_tight = False
         #: Whether the program may be writing values that recipes depend on.
         self.recording = False
         self.tier_was_full = False
         self._weight_copies = WeightCopies()
+        #: How much is moved at a time, where that is cheaper than moving each value as soon as it can go.
+        self.batch_bytes = 0
+        self._outbox: list[Value] = []
         self._loose: list[Value] = []
         self._was_pressed = False
         self._swept = False
@@ -78,6 +86,9 @@ class Ledger:
         if not (self.books.held or self.books.shared or self.books.in_tier):
             self.books.streams.forget()
         self._update_limit()
+        if not self.books.device.is_accelerator:
+            wire_bytes = self.books.store.bytes_per_second * _BATCH_SECONDS
+            self.batch_bytes = int(min(wire_bytes, self.limit_bytes * _BATCH_SHARE))
 
     # Admitting
 
@@ -116,10 +127,11 @@ class Ledger:
             self._watch(self.monitor)
         if books.shared:
             self._looks += 1
-            if self._looks * _RECENT >= len(books.shared):
+            looks_per_sweep = len(books.shared) / _RECENT if self.recording else _RECENT
+            if self._looks >= looks_per_sweep:
                 self._looks = 0
                 self._seal_released(list(books.shared))
-            else:
+            elif self.recording:
                 self._seal_released(list(itertools.islice(reversed(books.shared), _RECENT))[::-1])
         if books.used_bytes > self.limit_bytes:
             self.make_room(0)
@@ -131,6 +143,7 @@ class Ledger:
         self.drop_unused_anchors()
         try:
             self._seal_released(list(books.shared))
+            self._send_outbox()
         finally:
             for value in list(books.shared):
                 if value.state is SHARED:
@@ -141,8 +154,7 @@ class Ledger:
     def _cut_off(self, value: Value) -> Value:
         """Part the storage from the value's past and from its descendants. Return its new value."""
         assert value.cell is not None
-        successor = Value(value.note)
-        successor.nbytes = value.nbytes
+        successor = Value(value.note, value.nbytes)
         self.books.supersede(value.cell, successor)
         return successor
 
@@ -179,13 +191,13 @@ class Ledger:
         value.nbytes = storage.nbytes()
         if note.held_from is None and not note.outlived_forward:
             note.held_from = books.tally.clock
-        note.fate = Action.KEEP
+        note.fate = KEEP
 
         action = self._action_for(value)
-        if action is Action.RECOMPUTE and self._drop_if_safe(value):
+        if action is RECOMPUTE and self._drop_if_safe(value):
             return
         short = books.used_bytes + value.nbytes > self.limit_bytes
-        if action is Action.OFFLOAD or short or self._was_pressed:
+        if action is OFFLOAD or short or self._was_pressed:
             if self._offload_sliver(value):
                 return
         elif not self._swept and books.used_bytes + 4 * self.largest_bytes > self.limit_bytes:
@@ -197,9 +209,12 @@ class Ledger:
         if self.monitor is not None:
             self.monitor.other_bytes -= value.nbytes
             self._update_limit()
-        if action is Action.OFFLOAD:
-            self._offload(value)
-        self.make_room(0)
+        if action is OFFLOAD:
+            self._outbox.append(value)
+            if value.policy is not None or sum(v.nbytes for v in self._outbox) >= self.batch_bytes:
+                self._send_outbox()
+        if books.used_bytes > self.limit_bytes or books.used_bytes > books.tally.peak_bytes:
+            self.make_room(0)
         if value.policy is not None:
             check_policy(books, value)
         if self._was_pressed and self.actions is None:
@@ -210,7 +225,7 @@ class Ledger:
             return _ACTIONS[value.policy]
         index, actions = value.note.index, self.actions
         if actions is None or not value.saves or index >= len(actions):
-            return Action.KEEP
+            return KEEP
         return actions[index]
 
     # Evicting
@@ -275,6 +290,7 @@ class Ledger:
         """Do the cheapest thing that leads to less being held. Return whether there was one."""
         books = self.books
         self._was_pressed = True
+        self._send_outbox()
         if books.reap() or books.finish_retiring():
             return True
         if books.leaving and books.device.is_accelerator and self.actions is not None:
@@ -316,7 +332,7 @@ class Ledger:
             self.books.victims.add(value)
 
     def _drop_if_safe(self, value: Value) -> bool:
-        if value.policy is None:
+        if value.policy is None and not self.plan_is_tight:
             # The planner has seen to it that the rebuild fits.
             return missing_ancestry(value, trust_claims=True) is not None and self._drop(value)
         chain = chain_to(value)
@@ -331,14 +347,20 @@ class Ledger:
             return False
         books.free(value)
         books.settle(value)
-        self._note_eviction(value.note, Action.RECOMPUTE)
+        self._note_eviction(value.note, RECOMPUTE)
         return True
 
     def _offload(self, value: Value) -> bool:
         if not (self._tiers_can_take(value.nbytes) and self.books.start_offload(value)):
             return False
-        self._note_eviction(value.note, Action.OFFLOAD)
+        self._note_eviction(value.note, OFFLOAD)
         return True
+
+    def _send_outbox(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for value in outbox:
+            if value.state is HELD and value.parcel is None:
+                self._offload(value)
 
     def _offload_sliver(self, value: Value) -> bool:
         books = self.books
@@ -353,21 +375,21 @@ class Ledger:
             storage = pack_sliver(books.device, value.storage, geometry)
         except torch.OutOfMemoryError:
             return False
-        packed = Value(Note(value.note.index, value.note.label, storage.nbytes()))
+        packed = Value.of(Note(value.note.index, value.note.label, storage.nbytes()))
         spread = self._cut_off(value)
         books.set_recipe(spread, Spread(packed, geometry, spread))
         books.hold(packed, storage)
         books.free(spread)
         books.settle(spread)
         self._offload(packed)
-        self._note_eviction(spread.note, Action.OFFLOAD)
+        self._note_eviction(spread.note, OFFLOAD)
         spread.note.sent_bytes = packed.nbytes
         self.make_room(0)
         return True
 
     def _note_eviction(self, note: Note, action: Action) -> None:
         self.books.tally.evicted = True
-        if note.fate is Action.KEEP:
+        if note.fate is KEEP:
             note.fate = action
 
     def _verify_while_there_is_room(self) -> None:

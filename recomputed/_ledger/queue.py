@@ -44,7 +44,7 @@ class Queue:
         entries.sort(key=lambda entry: entry[:3])
         self._times = [entry[0] for entry in entries]
         self._entries = [entry[3:] for entry in entries]
-        self._cursor = 0
+        self._cursor = self._rest_until = self._room_wanted = 0
 
     def visit(self, value: Value) -> None:
         """Backward is at a use of `value`, whether or not that was expected now."""
@@ -61,20 +61,26 @@ class Queue:
         start = self._cursor
         level = peak = 0
         room_bytes = ledger.room_bytes
+        if depth and start < self._rest_until and room_bytes < self._room_wanted:
+            return
+        self._rest_until = 0
         for position, (kind, value) in enumerate(self._entries[start : depth and start + depth], start):
             if not (value.saves or value.claims):
                 continue
             if kind == _DONE:
                 level -= value.nbytes if depth else 0
             elif value.state is ARRIVING:
-                assert value.transfer is not None
-                value.transfer.done()  # A reload from disk has a second stage, which this starts.
+                if value.transfer is not None and ledger.books.streams.active:
+                    value.transfer.done()  # A reload from disk has a second stage, which this starts.
             elif value.state is not ABSENT:
                 continue
             elif value.parcel is None:
                 peak = max(peak, level + value.nbytes)
                 level += value.nbytes if kind == _NEED else 0
             elif peak + value.nbytes > room_bytes:
+                # Look again when a whole batch would fit, or else half way to this value.
+                self._room_wanted = peak + max(value.nbytes, ledger.batch_bytes)
+                self._rest_until = (start + position) // 2 if ledger.batch_bytes else 0
                 return
             else:
                 start_reload(ledger, value, position, ahead=True)

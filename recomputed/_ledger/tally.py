@@ -48,12 +48,14 @@ class Tally:
         self.reloads_ahead = 0
         self.reloads_on_demand = 0
         self.levels: list[tuple[float, int]] = []
+        self._level_bytes = -1
         self.spans: list[tuple[SpanKind, float, float]] = []
         self._seconds = {"replay": 0.0, "stall": 0.0}
         self._running: list[tuple[str, Stopwatch]] = []
 
     def mark_level(self, used_bytes: int) -> None:
-        if len(self.levels) < _MOST_POINTS:
+        if used_bytes != self._level_bytes and len(self.levels) < _MOST_POINTS:
+            self._level_bytes = used_bytes
             self.levels.append((time.perf_counter(), used_bytes))
 
     def add_span(self, kind: SpanKind, start: float | None, stop: float | None) -> None:

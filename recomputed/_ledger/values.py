@@ -9,7 +9,9 @@ do not.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import functools
 import weakref
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -73,7 +75,7 @@ class Geometry(NamedTuple):
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         dtype, shape, stride, offset = self
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+        return _empty(dtype, storage.device).data.set_(storage, offset, shape, stride)
 
     def byte_range(self) -> tuple[int, int]:
         size = self.dtype.itemsize
@@ -87,40 +89,43 @@ _geometries: dict[tuple[object, ...], Geometry] = {}
 _MOST_GEOMETRIES = 4096
 
 
+# A step makes a note and a value for every op, and Python reads slots fastest.
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Note:
     """What is left of a value when its step is over, for the planner and the report. See `TracedValue`."""
 
+    index: int
+    label: object
+    nbytes: int
     first_use: int | None = None
     last_use: int | None = None
     held_from: int | None = None
     saved_from: int | None = None
-    saved_last = 0
+    saved_last: int = 0
     saved_until: int | None = None
     #: The index of the note that stands for its recipe. That note has `seconds` and `inputs`.
     maker: int | None = None
-    seconds = 0.0
+    seconds: float = 0.0
     inputs: tuple[int, ...] = ()
     stopwatch: Any = None
-    timed = False
+    timed: bool = False
     #: `None` for as long as the program holds it too.
     fate: Action | None = None
     #: What went to a tier, where that is less than the whole storage.
     sent_bytes: int | None = None
-    outlived_forward = False
+    outlived_forward: bool = False
     #: A cast of a parameter, which autocast's cache may hold on to.
-    is_weight_copy = False
-    module = ""
+    is_weight_copy: bool = False
+    module: str = ""
     scope: str | None = None
 
-    def __init__(self, index: int, label: object, nbytes: int) -> None:
-        self.index = index
-        self.label = label
-        self.nbytes = nbytes
 
-
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Value:
-    # Defaults live on the class, because a step makes one of these for every op, and few get far.
-    state = ABSENT
+    note: Note
+    nbytes: int
+    recipe: Recipe | None = None
+    state: State = ABSENT
     storage: torch.UntypedStorage | None = None
     parcel: Parcel | None = None
     transfer: Transfer | None = None
@@ -129,38 +134,37 @@ class Value:
     policy: CheckpointPolicy | None = None
 
     #: The saved tensors that want it.
-    saves = 0
+    saves: int = 0
     #: The values that are not on hand and would be rebuilt from it.
-    claims = 0
+    claims: int = 0
     #: Whether it counts in its inputs' `claims`.
-    claiming = False
+    claiming: bool = False
     #: The reasons for its recipe to stay: being saved, or being an input of a recipe that stays.
-    refs = 0
+    refs: int = 0
     #: Held although not saved, for as long as it has `refs`.
-    anchored = False
+    anchored: bool = False
     #: Work in progress that needs it on the device now.
-    locks = 0
+    locks: int = 0
     #: Work in progress that will need it shortly.
-    awaited = 0
-    listed = False
+    awaited: int = 0
+    listed: bool = False
 
     #: How many recipes read it.
-    uses = 0
+    uses: int = 0
     #: Whether it descends, through unsaved values only, from an unsaved value that was read twice.
-    on_trunk = False
+    on_trunk: bool = False
 
     #: Side-stream work that writes it, and that reads it.
     written_by: Fence | None = None
     read_by: Fence | None = None
-    made_on_side = False
+    made_on_side: bool = False
 
     #: For a parameter: the tensor, and the version that recipes expect of it.
     parameter: tuple[torch.Tensor, int] | None = None
 
-    def __init__(self, note: Note, recipe: Recipe | None = None) -> None:
-        self.note = note
-        self.nbytes = note.nbytes
-        self.recipe = recipe
+    @staticmethod
+    def of(note: Note, recipe: Recipe | None = None) -> Value:
+        return Value(note, note.nbytes, recipe)
 
     def move_to(self, state: State) -> None:
         if state not in _TRANSITIONS[self.state]:
@@ -183,18 +187,19 @@ class Snapshot(NamedTuple):
 
 
 class Cell:
-    snapshot: Snapshot | None = None
-    #: An empty tensor that follows the storage's version counter.
-    witness: torch.Tensor | None = None
-    #: The geometry of its saved tensors, if they all have the same.
-    geometry: Geometry | None = None
-    #: A weight that is freed and gathered again between uses.
-    gathered = False
+    __slots__ = ("gathered", "geometry", "snapshot", "storage", "value", "version", "witness")
 
     def __init__(self, storage: torch.UntypedStorage, value: Value, version: int) -> None:
         self.storage = weakref.ref(storage)
         self.value = value
         self.version = version
+        self.snapshot: Snapshot | None = None
+        #: An empty tensor that follows the storage's version counter.
+        self.witness: torch.Tensor | None = None
+        #: The geometry of its saved tensors, if they all have the same.
+        self.geometry: Geometry | None = None
+        #: A weight that is freed and gathered again between uses.
+        self.gathered = False
 
 
 class Bench(Protocol):
@@ -240,18 +245,16 @@ class Recipe(ABC):
         return None
 
 
-_empties: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+@functools.cache
+def _empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False), _torch.unobserved(), _torch.no_function_modes():
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def make_witness(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that shares the version counter of `tensor`, and none of its memory. Call it unobserved."""
     witness = tensor.detach()
-    key = tensor.dtype, tensor.device
-    empty = _empties.get(key)
-    if empty is None:
-        with torch.inference_mode(False), _torch.unobserved():
-            empty = _empties[key] = witness.new_empty(0)
-    witness.data = empty
+    witness.data = _empty(tensor.dtype, tensor.device)
     return witness
 
 

@@ -22,6 +22,7 @@ _MOST_NOTES = 1_000_000
 _GRAIN = 1.04
 _BACKWARD_RATIO = 2
 _BRIEF_TICKS = 4
+_STRETCH = 1.25
 # Beyond this share of a step spent waiting, the link is trusted with less.
 _STALL_SHARE = 0.02
 _LEAST_TRUST = 0.2
@@ -39,7 +40,7 @@ class Pattern:
         self.released_bytes = sum(note.nbytes for note in cached if note.held_from is not None)
         self.timed_steps = 0
         self.next: Pattern | None = None
-        self.link_trust = 0.8
+        self.link_trust = 1.0
         self._link: Link | None = None
         self._trace: Trace | None = None
         self._plans: dict[int, Plan] = {}
@@ -66,7 +67,7 @@ class Pattern:
         if self._trace is None or self._link is None or self.link_trust <= _LEAST_TRUST:
             return
         if stall_seconds > _STALL_SHARE * self._trace.seconds_at[-1]:
-            self.link_trust *= 0.75
+            self.link_trust *= 0.8
             self._forget_plans()
 
     def _forget_plans(self) -> None:
@@ -100,6 +101,8 @@ class Follower:
         #: `None` from the first note that differs.
         self.pattern = pattern
         self.timing = timing
+        #: Whether the plan needs more than the limit, so that its drops may not fit when they come back.
+        self.is_tight = False
         self.predicted_peak_bytes: int | None = None
         self._expected = pattern.notes if pattern else []
         self._limit_bytes = limit_bytes
@@ -108,6 +111,7 @@ class Follower:
         self._count = 0
         self._actions: tuple[Action, ...] | None = None
         self._scale = 0.0
+        self._sizes_changed = True
         self._changed_bytes = self._bytes_they_had = 0
 
     def add(self, label: object, nbytes: int) -> Note:
@@ -121,17 +125,19 @@ class Follower:
             if expected is None or expected.label is not label:
                 self.pattern = self._actions = self.predicted_peak_bytes = None
                 return note
-            note.seconds, note.module = expected.seconds, expected.module
+            note.seconds, note.module, note.inputs = expected.seconds, expected.module, expected.inputs
             if nbytes != expected.nbytes:
                 note.seconds *= nbytes / max(expected.nbytes, 1)
+                self._sizes_changed = True
                 self._changed_bytes += nbytes
                 self._bytes_they_had += expected.nbytes
         return note
 
     def actions(self) -> tuple[Action, ...] | None:
         """The plan for this step's sizes, as far as they are known."""
-        if self.pattern is None:
-            return None
+        if self.pattern is None or not self._sizes_changed:
+            return self._actions
+        self._sizes_changed = False
         scale = (self._changed_bytes or 1) / (self._bytes_they_had or 1)
         if not self._scale / _GRAIN**2 <= scale <= self._scale * _GRAIN:
             self._scale = scale
@@ -141,7 +147,11 @@ class Follower:
             if (scale != 1 or self._drifts) and limit_bytes > 0:
                 limit_bytes = int(_GRAIN ** math.floor(math.log(limit_bytes / scale, _GRAIN)))
             plan = self.pattern.plan(limit_bytes, self._link)
-            # Below what replaying each op once can reach, the ledger does better by itself.
+            self.is_tight = plan.peak_bytes > limit_bytes
+            if self.is_tight and self._link is None:
+                # The ledger closes a small gap by replaying cheap ops twice, which a plan never does. With a
+                # large gap it does better by itself.
+                plan = self.pattern.plan(limit_bytes := int(limit_bytes * _STRETCH), None)
             self._actions = plan.actions if plan.peak_bytes <= limit_bytes or self._link else None
             peak_bytes = int(plan.peak_bytes * scale) + self.pattern.released_bytes
             self.predicted_peak_bytes = min(peak_bytes, self._limit_bytes)

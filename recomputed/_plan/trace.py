@@ -20,6 +20,9 @@ class Action(enum.Enum):
     OFFLOAD = enum.auto()
 
 
+KEEP, RECOMPUTE, OFFLOAD = Action
+
+
 class TracedOp(NamedTuple):
     seconds: float
     #: Positions in `Trace.values`. Parameters are left out.

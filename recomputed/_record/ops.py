@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -58,34 +59,37 @@ _AUTOCAST_INSIDE = {
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Op:
+    func: Any
+    call: Callable[..., Any]
+    positions: dict[str, int] = dataclasses.field(default_factory=dict)
+    written: tuple[str, ...] = ()
     #: Touches no bytes.
-    is_view = False
+    is_view: bool = False
     #: Changes a tensor's geometry in place, and with it the version.
-    reshapes = False
+    reshapes: bool = False
     #: Not one of torch's own, so it may write any argument.
-    is_foreign = True
-    is_collective = False
-    is_replayable = False
-    is_random = False
-    is_atomic = False
-    is_batch_norm = False
+    is_foreign: bool = True
+    is_collective: bool = False
+    is_replayable: bool = False
+    is_random: bool = False
+    is_atomic: bool = False
+    is_batch_norm: bool = False
     #: Its result may depend on backend settings.
-    has_backends = True
+    has_backends: bool = True
     #: It writes its first argument, and nothing else.
-    is_in_place = False
-    ignores_first_bytes = False
-    overwrites_first = False
-    wraps_memory = False
+    is_in_place: bool = False
+    ignores_first_bytes: bool = False
+    overwrites_first: bool = False
+    wraps_memory: bool = False
+    #: Ordinary arguments give ordinary results.
+    stays_ordinary: bool = False
     flops: Callable[..., int] | None = None
 
-    def __init__(self, func: Any) -> None:
-        self.func = func
-        self.call = _torch.kernel_of(func)
-        self.positions: dict[str, int] = {}
-        self.written: tuple[str, ...] = ()
-        if isinstance(func, _torch.OpOverload):
-            self._read_schema(func)
+    def __post_init__(self) -> None:
+        if isinstance(self.func, _torch.OpOverload):
+            self._read_schema(self.func)
 
     def _read_schema(self, func: Any) -> None:
         schema, tags = _torch.schema_of(func), func.tags
@@ -129,6 +133,10 @@ class Op:
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)
+        is_arithmetic = (
+            torch.Tag.pointwise in tags or self.flops is not None or name in ("cat", "mean", "sum")
+        )
+        self.stays_ordinary = is_arithmetic and "layout" not in self.positions
         if not (is_elementwise or self.is_view or self.flops or name in _COMMON_AND_PLAIN):
             self.call = heeding_lazy_bits(self.call)
         if name in _AUTOCAST_INSIDE:
@@ -154,4 +162,4 @@ OPS: dict[int, Op] = {}
 
 
 def describe(func: Any) -> Op:
-    return OPS.get(id(func)) or OPS.setdefault(id(func), Op(func))
+    return OPS.get(id(func)) or OPS.setdefault(id(func), Op(func, _torch.kernel_of(func)))

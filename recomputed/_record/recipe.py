@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,21 +23,28 @@ class Operand(NamedTuple):
 
 
 class OpRecipe(Recipe):
-    draw: Draw | None = None
-    #: For an op that writes its first argument, the size of that storage.
-    target_bytes: int | None = None
-    #: Where the program called it: a code object and an offset.
-    place: object = None
-    settings: Settings | None = None
-    setting_values: list[Any]
-    #: Each by its position among the tensors that the op returns.
-    outputs: list[tuple[int, weakref.ref[Value]]]
-
-    def __init__(self, op: Op, args: list[Any], kwargs: dict[str, Any], inputs: tuple[Value, ...]) -> None:
+    def __init__(
+        self,
+        op: Op,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        inputs: tuple[Value, ...],
+        settings: Settings | None = None,
+    ) -> None:
         self.op = op
         self.args = args
         self.kwargs = kwargs
         self.inputs = inputs
+        self.settings = settings
+        self.setting_values = settings.read() if settings else []
+        self.draw: Draw | None = None
+        #: For an op that writes its first argument, the size of that storage.
+        self.target_bytes: int | None = None
+        #: Where the program called it.
+        self.code: object = None
+        self.offset = 0
+        #: Each by its position among the tensors that the op returns.
+        self.outputs: Sequence[tuple[int, weakref.ref[Value]]] = ()
 
     def set_draw(self, draw: Draw) -> None:
         self.draw = draw
@@ -44,7 +52,7 @@ class OpRecipe(Recipe):
 
     def site(self) -> object:
         makers = tuple([parent.note.label for parent in self.inputs])
-        return self.op, self.place, makers
+        return self.op, self.code, self.offset, makers
 
     def can_run_on_worker(self) -> bool:
         return not self.sets_global_random_state and self._settings_are_current()

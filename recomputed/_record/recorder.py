@@ -27,6 +27,7 @@ _COPY_RATIO = 2
 # hands for long, and recipes cannot rely on it meanwhile. It is copied.
 _LONG_LIVED_USES = 4
 
+_NOT_TENSORS = {int, float, bool, list, type(None)}
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 _GENERAL = Settings(_torch.GENERAL_SETTINGS)
@@ -114,7 +115,7 @@ class Recorder:
             self._expect_version_bump(target)
             return self._call(op, args, kwargs)
 
-        value = Value(tape.new_note(op, cell.value.nbytes), recipe)
+        value = Value.of(tape.new_note(op, cell.value.nbytes), recipe)
         recipe.nbytes = recipe.target_bytes = value.nbytes
         recipe.outputs = [(0, weakref.ref(value))]
         tape.attach(recipe, value.note)
@@ -211,7 +212,7 @@ class Recorder:
     ) -> OpRecipe | None:
         inputs: dict[Value, None] = {}
         try:
-            if not all(map(_torch.is_ordinary, outputs)):
+            if not (op.stays_ordinary or all(map(_torch.is_ordinary, outputs))):
                 raise _NoRecipe
             if (blank_first or op.ignores_first_bytes) and _torch.is_ordinary(args[0]):
                 if args[0].device != self._tape.torch_device:
@@ -223,19 +224,17 @@ class Recorder:
                 kwargs = dict(zip(kwargs, self._freeze(kwargs.values(), inputs, outputs), strict=True))
         except _NoRecipe:
             return None
-        recipe = OpRecipe(op, frozen, kwargs, tuple(inputs))
-        recipe.settings = settings = self._backends if op.has_backends else _GENERAL
-        recipe.setting_values = settings.read()
-        return recipe
+        return OpRecipe(op, frozen, kwargs, tuple(inputs), self._backends if op.has_backends else _GENERAL)
 
     def _freeze(self, args: Any, inputs: dict[Value, None], outputs: list[torch.Tensor]) -> list[Any]:
         frozen = []
         for arg in args:
-            if isinstance(arg, torch.Tensor):
+            kind = type(arg)
+            if kind is torch.Tensor or (kind not in _NOT_TENSORS and isinstance(arg, torch.Tensor)):
                 arg = self._operand(arg, outputs)
                 if type(arg) is Operand:
                     inputs[arg[0]] = None  # type: ignore[index]
-            elif type(arg) is list and arg and type(arg[0]) is not int:
+            elif kind is list and arg and type(arg[0]) is not int:
                 arg = self._freeze(arg, inputs, outputs)
             frozen.append(arg)
         return frozen
@@ -262,7 +261,7 @@ class Recorder:
         elif value.uses and value.on_trunk and value.state is ABSENT and tensor.requires_grad:
             self._offer_as_anchor(cell, tensor)
         value.uses += 1
-        return Operand(value, geometry)
+        return tuple.__new__(Operand, (value, geometry))  # Without the Python frame of its constructor.
 
     def _unrecorded_operand(
         self, cell: Cell, tensor: torch.Tensor, geometry: Geometry, outputs: list[torch.Tensor]
@@ -302,7 +301,8 @@ class Recorder:
             storage = output.untyped_storage()
             if tape.find(storage) is not None or (recipe is None and _torch.base_of(output) is not None):
                 continue
-            value = Value(tape.new_note(op, storage.nbytes()), recipe)
+            size = storage.nbytes()
+            value = Value(tape.new_note(op, size), size, recipe)
             tape.cells[id(storage)] = Cell(storage, value, _torch.version_of(output))
             if recipe is not None:
                 if not made:
@@ -310,7 +310,7 @@ class Recorder:
                 value.note.maker = recipe.note.index
                 value.on_trunk = _extends_trunk(recipe)
                 made.append((position, weakref.ref(value)))
-                nbytes += value.nbytes
+                nbytes += size
         if recipe is not None:
             recipe.outputs, recipe.nbytes = made, nbytes
         return bool(made)
@@ -331,7 +331,7 @@ class Recorder:
         if not note.seconds:
             note.seconds = estimate_seconds(self._device, recipe.op.flops, args, outputs)
         caller = sys._getframe(3 + recipe.op.is_in_place)
-        recipe.place = caller.f_code, caller.f_lasti
+        recipe.code, recipe.offset = caller.f_code, caller.f_lasti
 
 
 def _extends_trunk(recipe: OpRecipe) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,16 @@ class Settings:
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._getters = [getter for getter, _ in settings]
         self._setters = [setter for _, setter in settings]
+        self._last: list[Any] = []
 
     def read(self) -> list[Any]:
-        return [getter() for getter in self._getters]
+        """The result is shared among the recipes that saw the same values."""
+        values = list(map(operator.call, self._getters))
+        last = self._last
+        if values == last:
+            return last
+        self._last = values
+        return values
 
     @contextlib.contextmanager
     def applied(self, values: list[Any]) -> Iterator[None]:

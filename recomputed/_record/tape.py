@@ -52,6 +52,8 @@ class OpenRegion(Protocol):
 class ParameterCell(Cell):
     """One parameter's place in a storage. Several may share one, each with a version counter of its own."""
 
+    __slots__ = ("others", "owner")
+
     def __init__(self, storage: torch.UntypedStorage, value: Value, owner: torch.Tensor) -> None:
         super().__init__(storage, value, _torch.version_of(owner))
         self.owner = owner
@@ -67,7 +69,9 @@ def feeds_ledger(hooks: _torch.Hooks | None) -> bool:
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(_torch.base_or_self(tensor), torch.nn.Parameter)
+    owner = _torch.base_or_self(tensor)
+    kind = type(owner)  # `isinstance` would run Python.
+    return kind is torch.nn.Parameter or (kind is not torch.Tensor and isinstance(owner, torch.nn.Parameter))
 
 
 class Tape:
@@ -99,7 +103,8 @@ class Tape:
     def attach(self, recipe: Recipe, note: Note) -> None:
         """Make `note` stand for `recipe` in the trace."""
         recipe.note = note
-        note.inputs = tuple([parent.note.index for parent in recipe.inputs if parent.state is not PARAMETER])
+        if self.follower.pattern is None:
+            note.inputs = tuple([v.note.index for v in recipe.inputs if v.state is not PARAMETER])
 
     def find(self, storage: torch.UntypedStorage) -> Cell | None:
         cell = self.cells.get(id(storage))
@@ -134,12 +139,14 @@ class Tape:
         if _is_parameter(tensor):
             cell = self._meet_parameter(_torch.base_or_self(tensor), storage)
         else:
-            cell = Cell(storage, Value(self.new_note(OUTSIDE, storage.nbytes())), _torch.version_of(tensor))
+            cell = Cell(
+                storage, Value.of(self.new_note(OUTSIDE, storage.nbytes())), _torch.version_of(tensor)
+            )
         self.cells[id(storage)] = cell
         return cell
 
     def _meet_parameter(self, owner: torch.Tensor, storage: torch.UntypedStorage) -> ParameterCell:
-        cell = ParameterCell(storage, Value(self.new_note(PARAMETER_LABEL, storage.nbytes())), owner)
+        cell = ParameterCell(storage, Value.of(self.new_note(PARAMETER_LABEL, storage.nbytes())), owner)
         cell.gathered = self._is_gathered(owner)
         self.lockstep_events += cell.gathered
         return cell
@@ -182,7 +189,7 @@ class Tape:
                 self._retire_parameter(each)
             del self.cells[id(cell.storage())]
         elif old.recipe is not None or old.uses or old.parcel is not None:
-            self.supersede(cell, Value(self.new_note(OVERWRITTEN, old.nbytes)))
+            self.supersede(cell, Value.of(self.new_note(OVERWRITTEN, old.nbytes)))
 
     def supersede(self, cell: Cell, successor: Value) -> None:
         old = cell.value
@@ -212,7 +219,7 @@ class Tape:
         if cell.value.state is not PARAMETER or not is_intact(cell.value):
             return  # A copy would be of bytes that no recipe has read.
         if cell.value.refs:
-            self.runtime.run(self.ledger.supersede_held, cell, Value(cell.value.note))
+            self.runtime.run(self.ledger.supersede_held, cell, Value.of(cell.value.note))
         else:
             cell.value.move_to(ABSENT)
             cell.value.storage = cell.value.parameter = None
@@ -262,7 +269,7 @@ class Tape:
     def _take_snapshot(self, cell: Cell, start: int, stop: int) -> None:
         source, storage = cell.value, cell.storage()
         assert storage is not None
-        value = Value(self.new_note(COPY, stop - start))
+        value = Value.of(self.new_note(COPY, stop - start))
         value.note.held_from = self.books.tally.clock
         if source.recipe is not None and not source.recipe.is_region:
             value.recipe = self._copy_recipe(source, start, value)

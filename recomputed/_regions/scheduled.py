@@ -228,7 +228,7 @@ class ScheduledRegion(Region):
 
     def _make(self, value: Value, recipe: RegionRecipe, position: int, complete_at: int) -> None:
         if self._keeper is None:
-            self._keeper = Value(recipe.note)
+            self._keeper = Value.of(recipe.note)
             self._keeper.refs = 1
             self._step.runtime.run(self._step.books.set_recipe, self._keeper, recipe)
         if position not in recipe.outputs:

@@ -22,8 +22,12 @@ class BackwardCancelled(RuntimeError):
 
 
 class Caller:
+    #: Spares a program with no asyncio a look-up at every unpack.
+    ever_made = False
+
     def __init__(self, device: Device | None) -> None:
         self._loop = asyncio.get_running_loop()
+        Caller.ever_made = True
         self._device = device
         self.cancelled = False
 
@@ -65,4 +69,4 @@ class Caller:
 
 
 def current_caller() -> Caller | None:
-    return _torch.get_inherited(CALLER_KEY)  # type: ignore[no-any-return]
+    return _torch.get_inherited(CALLER_KEY) if Caller.ever_made else None  # type: ignore[no-any-return]

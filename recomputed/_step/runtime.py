@@ -50,9 +50,12 @@ class Runtime:
         self.ledger = self._new_ledger()
         self._lock = threading.RLock()
         self._depth = 0
+        # Making one costs more than entering it, and the lock keeps this one to a thread at a time.
+        self._unobserved = _torch.unobserved()
         self._deferred: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
         self._interrupted = False
-        self._inherited = False
+        #: Whether this is a forked child's copy, whose lock and threads belong to the parent.
+        self.is_inherited = False
         self._warned = False
         _runtimes.add(self)
 
@@ -99,7 +102,7 @@ class Runtime:
                 books.events = []
             try:
                 self._depth += 1
-                with _torch.unobserved():
+                with self._unobserved if self._depth == 1 else _torch.unobserved():
                     if self._deferred:
                         self._run_deferred()
                     result = work(*args)
@@ -152,7 +155,7 @@ class Runtime:
 
     @_torch.never_compiled
     def run_soon(self, work: Callable[[Any], None], argument: Any) -> None:
-        if not self._inherited:
+        if not self.is_inherited:
             self._deferred.append((work, argument))
             try:
                 self._try_deferred()
@@ -190,7 +193,7 @@ class Runtime:
         self._warned = True
         cause = self.ledger.books.tier_fault or self.store.failure or "the tiers are full"
         warnings.warn(
-            f"Offloading has stopped short: {str(cause).rstrip('.')}. The step goes on by recomputing or "
+            f"Offloading has stopped short: {cause.rstrip('.')}. The step goes on by recomputing or "
             "keeping, which may be slower. Check the budget's host, disk and disk_dir.",
             RuntimeWarning,
             stacklevel=2,
@@ -198,14 +201,9 @@ class Runtime:
 
     def close(self) -> None:
         self.activity += 1
-        if not self._inherited:
+        if not self.is_inherited:
             with self._lock:
                 self.store.close()
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether this is a forked child's copy, whose lock and threads belong to the parent."""
-        return self._inherited
 
 
 def _open_store(device: Device, budget: MemoryBudget) -> Store:
@@ -226,7 +224,7 @@ _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 def _disown_in_child() -> None:
     for runtime in _runtimes:
-        runtime._inherited = True
+        runtime.is_inherited = True
 
 
 if hasattr(os, "register_at_fork"):

@@ -38,11 +38,14 @@ class Kept:
 
     __slots__ = ("_version", "tensor")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, *, views_a_weight: bool = False) -> None:
         # With its `grad_fn` it could close a cycle through C++ that nothing ever frees. A weight goes back
         # as the object that it is, because quantized ones carry their state in attributes.
-        is_weight = isinstance(tensor, torch.nn.Parameter) or (not tensor.requires_grad and tensor.__dict__)
-        if is_weight:
+        if (
+            views_a_weight
+            or isinstance(tensor, torch.nn.Parameter)
+            or (not tensor.requires_grad and tensor.__dict__)
+        ):
             self.tensor = tensor
         elif _torch.is_ordinary(tensor):
             with _torch.unobserved():

@@ -93,7 +93,8 @@ class Step:
         if cell is None or cell.value.state is PARAMETER or self._is_borrowed(tensor):
             if self.ledger.monitor is not None:
                 runtime.run(self.ledger.look)
-            return Kept(tensor)
+            is_weight = cell is not None and cell.value.state is PARAMETER
+            return Kept(tensor, views_a_weight=is_weight and _torch.base_or_self(tensor).is_leaf)
         value = cell.value
         if policy is not None:
             value.policy = policy
@@ -107,10 +108,10 @@ class Step:
 
     @staticmethod
     def _is_borrowed(tensor: torch.Tensor) -> bool:
-        if tensor.requires_grad and not borrowed_storages:
-            return False
-        is_quantized_weight = not tensor.requires_grad and bool(tensor.__dict__)
-        return is_quantized_weight or tensor.untyped_storage() in borrowed_storages
+        if not tensor.requires_grad and tensor.__dict__:  # A quantized weight.
+            return True
+        storage = tensor.untyped_storage()
+        return not storage.resizable() and storage in borrowed_storages
 
     @staticmethod
     def _ask_policy(policy: Policy, value: Value, tensor: torch.Tensor) -> CheckpointPolicy | None:
@@ -140,7 +141,7 @@ class Step:
             if value.note.label is _CAST and _reads_only_a_parameter(value):
                 self.ledger.count_weight_copy(value)
         self._queue = None
-        self.ledger.actions = self.follower.actions()
+        self.ledger.actions, self.ledger.plan_is_tight = self.follower.actions(), self.follower.is_tight
         try:
             self.ledger.look()
         except Exception:
@@ -181,7 +182,7 @@ class Step:
     def unpack(self, saved: Saved) -> torch.Tensor:
         runtime = self.runtime
         runtime.activity += 1
-        if not self.is_valid or runtime.is_inherited:
+        if self._abandoned or self.ledger is not runtime.ledger or runtime.is_inherited:
             raise CheckpointError(
                 "This graph's saved tensors are gone: the scheduler let go of them when their step ended in "
                 "an exception, or they belong to the parent process. Run the forward again."
@@ -204,7 +205,8 @@ class Step:
 
     def _unpack(self, saved: Saved, node: object, keeps_graph: bool | None) -> torch.Tensor:
         books, tally, cell = self.books, self.tally, saved.cell
-        self._enter_backward()
+        if self.ledger.recording or self.read_in_background or _torch.backward_id() != self._backward_id:
+            self._enter_backward()
         value = cell.value
         if value.note.first_use is None:
             value.note.first_use = tally.clock
@@ -212,7 +214,8 @@ class Step:
         value.locks += 1
         try:
             self.ledger.look()
-            start_urgent_reload(self.ledger, value, ahead=False)
+            if value.parcel is not None:
+                start_urgent_reload(self.ledger, value, ahead=False)
             queue = self._queue
             if queue is None and (books.in_tier or (books.streams.has_side and tally.evicted)):
                 queue = self._queue = self.make_queue()
@@ -248,8 +251,7 @@ class Step:
             if value.recipe is not None and value.recipe.is_region and keeps_graph:
                 storage = copy_bytes(self.books.device, storage, 0, value.nbytes)
             elif value.recipe is not None or value.parcel is not None or value.uses:
-                successor = Value(value.note)
-                successor.nbytes = value.nbytes
+                successor = Value(value.note, value.nbytes)
                 self.ledger.supersede_held(cell, successor)
         if not (is_custom or node is None or torch.is_grad_enabled()):
             return saved.geometry.on(storage)

@@ -21,7 +21,7 @@ def simulated_books():
 
 
 def make(books):
-    value = Value(Note(0, "a value", NBYTES))
+    value = Value.of(Note(0, "a value", NBYTES))
     fence = books.streams.fence
     books.hold(value, torch.ones(SIDE, SIDE).untyped_storage(), made_on_side=fence is not None)
     value.written_by, value.saves = fence, 1
