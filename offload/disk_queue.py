@@ -15,6 +15,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from offload.rate import Rate
 from offload.request import Request
@@ -60,7 +61,7 @@ class DiskQueue:
         self._bandwidth = bandwidth
         self._inbox: deque[tuple[float, int, Request]] = deque()
         self._tickets = itertools.count()
-        self._awake = False
+        self._awake = self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
         self._closing = False
         self._closed = threading.Event()
@@ -69,8 +70,19 @@ class DiskQueue:
         self._inbox.append((priority, next(self._tickets), request))
         if self._closing:
             self.cancel(request)
-        elif not self._awake:
+        elif not (self._awake or self._gathering):
             self._wake()
+
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Wake the loop only at the end, or when someone waits, so that it finds the requests together."""
+        before, self._gathering = self._gathering, True
+        try:
+            yield
+        finally:
+            self._gathering = before
+            if self._inbox and not self._awake:
+                self._wake()
 
     def hurry(self, request: Request) -> None:
         """Move `request` to the front. Its old place in the heap is skipped later."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from offload import service
@@ -54,6 +55,9 @@ class DiskTier:
     @property
     def written_bytes(self) -> int:
         return self._writes.moved_bytes
+
+    def gathering(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._queue is None else self._queue.gathering()
 
     def has_room(self, span: int) -> bool:
         return self.capacity_bytes > 0 and self._extents.largest_bytes >= span

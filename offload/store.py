@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import contextlib
 import os
 import sys
 import threading
@@ -100,6 +101,11 @@ class Store:
     def has_room(self, nbytes: int) -> bool:
         """Whether `start_offload` would find space for `nbytes` now."""
         return self._is_usable and self._route.has_room(nbytes)
+
+    def batch(self) -> contextlib.AbstractContextManager[None]:
+        """On the CPU, transfers started inside reach the disk together, and neighbours share a request."""
+        is_direct = isinstance(self._route, DirectRoute) and self._is_usable
+        return self._disk.gathering() if is_direct else contextlib.nullcontext()
 
     def start_offload(self, storage: torch.UntypedStorage, after: Sequence[Event] = ()) -> Parcel:
         """Start copying `storage` out, after the current stream's work so far and after `after`.

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from examples.benchmarks import depth, gpu, overhead, prefetch, total
+from examples.benchmarks import depth, floors, gpu, overhead, prefetch, total
 from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
@@ -41,6 +41,11 @@ def test_each_runs_with_identical_gradients(script, capsys):
     assert f"torch {torch.__version__}" in out
     assert "identical" in out
     assert "DIFFERENT" not in out
+
+
+def test_the_floors_run(capsys):
+    assert floors.main(TINY) == 0
+    assert float(rows_of(capsys.readouterr().out)["16 MiB to the disk and back"][0]) > 0
 
 
 def test_a_subset_is_saved_beside_earlier_workloads(tmp_path):

@@ -31,8 +31,8 @@ from recomputed._plan.trace import KEEP, OFFLOAD, RECOMPUTE, Action
 _T = TypeVar("_T")
 
 UNLIMITED = sys.maxsize
-#: What a transfer costs, whatever its size.
-TRANSFER_SECONDS = 5e-5
+#: The host time that a round trip costs, whatever its size.
+TRANSFER_SECONDS = 2e-4
 # The program lets go of most values within a few ops. The rest are looked at less often, as are
 # those that have outlived the forward.
 _RECENT = 8
@@ -40,7 +40,7 @@ _RECENT = 8
 _EARLY_SHARE = 0.7
 # On a CPU each wake-up of the transfer thread takes a core from the kernels, so transfers go in batches.
 _BATCH_SECONDS = 0.01
-_BATCH_SHARE = 0.25
+_BATCH_SHARE = 1 / 3
 _ACTIONS = {
     Policy.MUST_SAVE: KEEP,
     Policy.PREFER_SAVE: KEEP,
@@ -357,10 +357,12 @@ class Ledger:
         return True
 
     def _send_outbox(self) -> None:
-        outbox, self._outbox = self._outbox, []
-        for value in outbox:
-            if value.state is HELD and value.parcel is None:
-                self._offload(value)
+        if self._outbox:
+            outbox, self._outbox = self._outbox, []
+            with self.books.store.batch():
+                for value in outbox:
+                    if value.state is HELD and value.parcel is None:
+                        self._offload(value)
 
     def _offload_sliver(self, value: Value) -> bool:
         books = self.books

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import math
 from collections.abc import Mapping
 
 import torch
@@ -44,26 +45,34 @@ class Queue:
         entries.sort(key=lambda entry: entry[:3])
         self._times = [entry[0] for entry in entries]
         self._entries = [entry[3:] for entry in entries]
-        self._cursor = self._rest_until = self._room_wanted = 0
+        self._cursor = self._rest_until = 0
+        self._room_wanted = math.inf
 
     def visit(self, value: Value) -> None:
         """Backward is at a use of `value`, whether or not that was expected now."""
         uses = self._uses.get(value)
         if uses is not None and (value not in self._visited or value.saves == 1):
-            self._cursor = bisect.bisect_left(self._times, uses[value in self._visited])
+            cursor = bisect.bisect_left(self._times, uses[value in self._visited])
+            if cursor < self._cursor:
+                self._rest_until = 0
+            self._cursor = cursor
             self._visited.add(value)
 
     def rewind(self) -> None:
         self._cursor = 0
 
     def start_reloads(self, depth: int | None) -> None:
+        if not (depth and self._cursor < self._rest_until and self._ledger.room_bytes < self._room_wanted):
+            with self._ledger.books.store.batch():
+                self._start_reloads(depth)
+
+    def _start_reloads(self, depth: int | None) -> None:
         ledger = self._ledger
         start = self._cursor
         level = peak = 0
         room_bytes = ledger.room_bytes
-        if depth and start < self._rest_until and room_bytes < self._room_wanted:
-            return
-        self._rest_until = 0
+        # If all that is in sight fits, more will come into sight a few at a time.
+        self._rest_until, self._room_wanted = start + (depth or 0) // 4 * bool(ledger.batch_bytes), math.inf
         for position, (kind, value) in enumerate(self._entries[start : depth and start + depth], start):
             if not (value.saves or value.claims):
                 continue

@@ -73,6 +73,24 @@ async def test_neighbours_share_a_system_call_in_either_order(store):
         assert_holds(reload, seed)
 
 
+def wait_until_idle(store):
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), store._disk.queue._loop).result()
+
+
+async def test_a_batch_shares_a_system_call_and_can_be_waited_for_inside(store):
+    first = offload_payload(store, N)
+    first.transfer.wait()
+    wait_until_idle(store)
+    with faults.HeldDisk() as disk:
+        disk.release()
+        with store.batch():
+            parcels = [offload_payload(store, N + seed, seed) for seed in range(6)]
+        await asyncio.gather(*(parcel.transfer for parcel in parcels))
+        with store.batch():
+            assert_reloads(store, parcels[3], 3)
+    assert [kind for kind, _, _ in disk.calls] == ["write", "read"]
+
+
 def test_a_cancelled_write_never_runs_and_cannot_be_reloaded(store):
     with faults.HeldDisk() as disk:
         blocker = occupy(store, disk)
