@@ -53,6 +53,11 @@ class DiskTier:
         return self._reads.busy.seconds_per_byte + self._writes.busy.seconds_per_byte
 
     @property
+    def call_seconds_per_byte(self) -> float:
+        """The time that a round trip spends inside system calls, pacing aside."""
+        return self._reads.wall.seconds_per_byte + self._writes.wall.seconds_per_byte
+
+    @property
     def written_bytes(self) -> int:
         return self._writes.moved_bytes
 

@@ -83,7 +83,12 @@ class Pattern:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             start = time.perf_counter()
-            plan = self._plans[limit_bytes] = make_plan(self._trace, limit_bytes, self._link)
+            plan = make_plan(self._trace, limit_bytes, self._link)
+            if plan.peak_bytes > limit_bytes and self._link is not None:
+                # Transfers that are dearer than replays may still be the only way to fit.
+                free = Link(self._link.bytes_per_second, self._link.capacity_bytes)
+                plan = min(plan, make_plan(self._trace, limit_bytes, free), key=lambda p: p.peak_bytes)
+            self._plans[limit_bytes] = plan
             _log.debug(
                 "planned %d values in %.3f s: peak %d bytes, %.3f s extra",
                 *(len(plan.actions), time.perf_counter() - start, plan.peak_bytes, plan.extra_seconds),
