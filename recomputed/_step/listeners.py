@@ -74,7 +74,8 @@ class Listeners:
     def cancel(self) -> None:
         for future in self._running.copy():
             future.cancel()
-        self.failures.clear()
+        # A hook that is already running reports to the old queue, and not to the next step.
+        self.failures = collections.deque()
 
     def close(self) -> None:
         self.cancel()
