@@ -179,14 +179,16 @@ def test_two_schedulers_on_two_threads(device, way):
 
 
 class Rows(Dataset):
-    """Uses autograd in the worker, which has inherited the parent's hooks."""
+    """Saves and unpacks a tensor in the worker, which has inherited the parent's hooks."""
 
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
         x = torch.full((64,), float(index), requires_grad=True)
-        return torch.autograd.grad(x.sin().exp().sum(), x)[0]
+        # torch refuses a backward here, once the parent's engine has started a thread.
+        y = x.sin().exp()
+        return y.grad_fn._saved_result.detach()
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
