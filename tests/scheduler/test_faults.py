@@ -15,6 +15,7 @@ from recomputed import BudgetError
 from recomputed import CheckpointPolicy as Policy
 from tests.models import Decoder, Stack, train
 from tests.offload.faults import failing, short
+from tests.regions.programs import OpaqueSine
 from tests.scheduler.leftovers import assert_clean
 from tests.support import always, assert_exact, outcome, scheduler_with
 
@@ -32,21 +33,10 @@ READ_FAULTS = {
 }
 
 
-class Opaque(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.saved_tensors[0].cos()
-
-
 def opaque_step(model):
     x = torch.randn(128, 64)
     for layer in model.layers:
-        x = Opaque.apply(layer[0](x))
+        x = OpaqueSine.apply(layer[0](x))
     x.sum().backward()
 
 
