@@ -4,6 +4,8 @@ import signal
 import pytest
 import torch
 
+from recomputed._step.hooks import current_block
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the correctness tests run: cpu, cuda or cuda:N")
@@ -40,6 +42,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_block_left_open():
+    yield
+    assert current_block() is None
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -145,6 +145,9 @@ def close_block(block: Block) -> None:
             hooks.remove()
             _backward_wrapper.release(hooks)
             _local.hooks = None
+    # Ctrl-C at the end of a backward can leave it there, and the next block would pass for a nested one.
+    if _torch.get_inherited(BLOCK_KEY) is block:
+        _torch.set_inherited(BLOCK_KEY, None)
 
 
 @contextlib.contextmanager

@@ -3,11 +3,13 @@
 import torch
 
 from recomputed import _torch
+from recomputed._step.hooks import current_block
 
 _ENGINE_ENTRY = torch.autograd._engine_run_backward
 
 
 def assert_clean(scheduler):
+    assert current_block() is None
     assert _torch.dispatch_modes() == []
     assert _torch.saved_tensor_hooks() is None
     assert torch.autograd._engine_run_backward is _ENGINE_ENTRY

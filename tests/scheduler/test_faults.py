@@ -1,5 +1,6 @@
 """A step under a failing disk, an exception or Ctrl-C: exact or loud, and the next one is exact."""
 
+import collections
 import contextlib
 import ctypes
 import errno
@@ -17,7 +18,7 @@ from tests.models import Decoder, Stack, train
 from tests.offload.faults import failing, short
 from tests.regions.programs import OpaqueSine
 from tests.scheduler.leftovers import assert_clean
-from tests.support import always, assert_exact, outcome, scheduler_with
+from tests.support import always, assert_exact, assert_identical, outcome, scheduler_with
 
 TENSOR = 128 * 64 * 4
 WRITE_FAULTS = {
@@ -152,19 +153,22 @@ def test_ctrl_c_during_a_kernel_of_backward(policy):
 
 
 class CtrlC:
-    """Raises on entry to the n-th function of the library, where Python would run a signal handler."""
+    """Raises on entry to a function of the library, where Python would run a signal handler."""
 
-    def __init__(self, countdown=-1):
-        self.calls = 0
-        self._countdown = countdown
+    def __init__(self, site=None, visit=0):
+        #: How often each function was entered from each line.
+        self.visits = collections.Counter()
+        self._at = site, visit
 
     def __call__(self, frame, event, argument):
         # Nothing can guard the very entry of a `with` statement's exit. A tracer that raises as a generator
         # is closed skips its `try`, which a signal does not.
         is_ours = frame.f_globals["__name__"].startswith(("recomputed", "offload"))
         if is_ours and frame.f_code.co_name not in ("__exit__", "_finalize"):
-            self.calls += 1
-            if self.calls == self._countdown:
+            caller = frame.f_back
+            site = frame.f_code.co_qualname, frame.f_lineno, caller.f_code.co_qualname, caller.f_lineno
+            self.visits[site] += 1
+            if (site, self.visits[site]) == self._at:
                 raise KeyboardInterrupt
 
     def during(self, step, scheduler):
@@ -176,27 +180,26 @@ class CtrlC:
             sys.settrace(None)
 
 
+def offload_matmuls(saved):
+    return Policy.PREFER_CPU_OFFLOAD if "mm" in str(saved.op) else Policy.PREFER_RECOMPUTE
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("policy", [Policy.PREFER_RECOMPUTE, Policy.PREFER_CPU_OFFLOAD, None])
-def test_ctrl_c_anywhere(policy):
+@pytest.mark.parametrize(("activations", "policy"), [("100KiB", offload_matmuls), ("1GiB", None)])
+def test_ctrl_c_at_every_call_site(activations, policy):
     model = Decoder(layers=1)
-    scheduler = scheduler_with("100KiB", disk="1GiB", policy=always(policy))
-    counter = CtrlC()
+    scheduler = scheduler_with(activations, disk="1GiB", policy=policy)
+    expected = outcome(model, train(16), contextlib.nullcontext())
     for _ in range(5):
-        counter.calls = 0
-        counter.during(lambda: model(16).backward(), scheduler)
-    points = [
-        *range(1, 12),
-        *range(12, counter.calls, counter.calls // 30),
-        *range(counter.calls - 40, counter.calls, 2),
-    ]
+        survey = CtrlC()
+        survey.during(lambda: model(16).backward(), scheduler)
     interrupted = 0
-    for point in points:
+    for site, visits in survey.visits.items():
         try:
-            CtrlC(point).during(lambda: model(16).backward(), scheduler)
+            CtrlC(site, (visits + 1) // 2).during(lambda: model(16).backward(), scheduler)
         except KeyboardInterrupt:
             interrupted += 1
         assert_clean(scheduler)
         model.zero_grad()
-        assert_exact(model, train(16), scheduler)
-    assert interrupted > len(points) / 2
+        assert_identical(outcome(model, train(16), scheduler), expected)
+    assert interrupted > len(survey.visits) / 2
