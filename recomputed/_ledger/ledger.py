@@ -136,6 +136,19 @@ class Ledger:
         if books.used_bytes > self.limit_bytes:
             self.make_room(0)
 
+    def admit_together(self, admit: Callable[[], None]) -> None:
+        """Take over much memory at once. Half way, the monitor would count the rest as beyond our control."""
+        monitor, self.monitor = self.monitor, None
+        try:
+            admit()
+            self._seal_released(list(self.books.shared))
+        finally:
+            self.monitor = monitor
+        if monitor is not None:
+            monitor.other_bytes -= self.books.used_bytes
+            self._update_limit()
+        self.look()
+
     def end_recording(self) -> None:
         """From here on writes go unseen, so recipes must stop depending on what the program still holds."""
         self.recording = False

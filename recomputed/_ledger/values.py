@@ -102,6 +102,8 @@ class Note:
     held_from: int | None = None
     saved_from: int | None = None
     saved_last: int = 0
+    #: The number of autograd's next node, when it was first saved.
+    node: int = 0
     saved_until: int | None = None
     #: The index of the note that stands for its recipe. That note has `seconds` and `inputs`.
     maker: int | None = None

@@ -128,7 +128,7 @@ class Follower:
         if self.pattern is not None:
             expected = self._expected[index] if index < len(self._expected) else None
             if expected is None or expected.label is not label:
-                self.pattern = self._actions = self.predicted_peak_bytes = None
+                self.lose_track()
                 return note
             note.seconds, note.module, note.inputs = expected.seconds, expected.module, expected.inputs
             if nbytes != expected.nbytes:
@@ -137,6 +137,9 @@ class Follower:
                 self._changed_bytes += nbytes
                 self._bytes_they_had += expected.nbytes
         return note
+
+    def lose_track(self) -> None:
+        self.pattern = self._actions = self.predicted_peak_bytes = None
 
     def actions(self) -> tuple[Action, ...] | None:
         """The plan for this step's sizes, as far as they are known."""
@@ -187,10 +190,11 @@ class Learner:
             timing = expected is None or expected.timed_steps < _TIMED_STEPS
         return Follower(expected, timing=timing, limit_bytes=limit_bytes, drifts=drifts, link=link)
 
-    def learn(self, follower: Follower, ticks: int, stall_seconds: float) -> None:
+    def learn(self, follower: Follower, ticks: int, stall_seconds: float) -> bool:
+        """Return whether the step did what the one before it did."""
         notes = follower.notes
         if not ticks or len(notes) >= _MOST_NOTES:
-            return
+            return False
         pattern = follower.pattern
         followed = pattern is not None and ticks == pattern.ticks and len(notes) == len(pattern.notes)
         if not followed:
@@ -207,9 +211,10 @@ class Learner:
             pattern.take_times(notes)
         elif followed:
             pattern.take_stalls(stall_seconds)
-        if self._last is not None:
-            self._last.next = None if pattern is self._last else pattern
-        self._last = pattern
+        last, self._last = self._last, pattern
+        if last is not None:
+            last.next = None if pattern is last else pattern
+        return pattern is last
 
 
 def make_trace(notes: list[Note], ticks: int) -> Trace:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Recorder:
             return op.call(*args, **kwargs)
         if not op.is_replayable or (op.is_atomic and not self._is_deterministic(op, args, kwargs)):
             self._note_writes(op, args, kwargs, everything=op.is_foreign)
-            result = self._call(op, args, kwargs)
+            result = self.call(op, args, kwargs)
             self._add_outputs(op, None, tensors_in(result))
             return result
         if op.is_in_place:
@@ -100,7 +101,7 @@ class Recorder:
         # A Function written in C++ looks just like `no_grad`, so any argument may be written.
         if tape.cells or op.is_collective:
             self._note_writes(op, args, kwargs, everything=True)
-        return self._call(op, args, kwargs)
+        return self.call(op, args, kwargs)
 
     def _run_in_place(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tape, target = self._tape, args[0]
@@ -113,7 +114,7 @@ class Recorder:
         if recipe is None or cell is None:
             self._note_writes(op, args, kwargs, everything=False)
             self._expect_version_bump(target)
-            return self._call(op, args, kwargs)
+            return self.call(op, args, kwargs)
 
         value = Value.of(tape.new_note(op, cell.value.nbytes), recipe)
         recipe.nbytes = recipe.target_bytes = value.nbytes
@@ -131,13 +132,22 @@ class Recorder:
         self._finish(recipe, draw, stopwatch, args, [target])
         return result
 
-    def _call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        before_relief: Callable[[], None] | None = None,
+    ) -> Any:
+        """Run the op with no record of it, evicting if the device runs out of memory."""
         while True:
             try:
                 if op.is_random and self._device.is_accelerator:
                     return self._call_drawing(op, args, kwargs)[0]
                 return op.call(*args, **kwargs)
             except torch.OutOfMemoryError:
+                if before_relief is not None:
+                    before_relief()
                 if not self._relieve(op):
                     raise
 

@@ -68,7 +68,7 @@ def feeds_ledger(hooks: _torch.Hooks | None) -> bool:
     return hooks is not None and getattr(getattr(hooks[0], "__self__", None), "feeds_ledger", False)
 
 
-def _is_parameter(tensor: torch.Tensor) -> bool:
+def is_parameter(tensor: torch.Tensor) -> bool:
     owner = _torch.base_or_self(tensor)
     kind = type(owner)  # `isinstance` would run Python.
     return kind is torch.nn.Parameter or (kind is not torch.Tensor and isinstance(owner, torch.nn.Parameter))
@@ -120,7 +120,7 @@ class Tape:
             return self._parameter_cell(cell, _torch.base_or_self(tensor), storage)
         version = _torch.version_of(tensor)
         value = cell.value
-        if value.recipe is None and value.state <= SHARED and _is_parameter(tensor):
+        if value.recipe is None and value.state <= SHARED and is_parameter(tensor):
             # An alias came first, such as `weight.detach()`, and that does not say whose it is.
             self.disturb(cell)
             return self._meet(tensor, storage)
@@ -136,7 +136,7 @@ class Tape:
         if tensor.device != self.torch_device:
             return None
         cell: Cell
-        if _is_parameter(tensor):
+        if is_parameter(tensor):
             cell = self._meet_parameter(_torch.base_or_self(tensor), storage)
         else:
             cell = Cell(
@@ -201,6 +201,7 @@ class Tape:
             return
         if old.saves:
             successor.note.saved_from, old.note.saved_from = old.note.saved_from, None
+            successor.note.node = old.note.node
             successor.note.saved_last, successor.note.module = old.note.saved_last, old.note.module
         self.runtime.run(self._hand_over, cell, successor)
         if self.region is not None:

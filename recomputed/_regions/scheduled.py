@@ -52,6 +52,7 @@ class ScheduledRegion(Region):
     def __init__(self, call: Call, step: Step) -> None:
         super().__init__(call)
         call.keeps_inner_inputs = False
+        step.steer()
         self._step = step
         self._recipe: RegionRecipe | None = None
         self._positions: dict[Cell, list[int]] = {}

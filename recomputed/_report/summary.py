@@ -18,6 +18,10 @@ _CHUNKED_LOSS = (
 def summarize(step: Step) -> Report:
     tally, store = step.tally, step.runtime.store
     saved = [note for note in step.follower.notes if note.saved_from is not None]
+    predicted_bytes = step.follower.predicted_peak_bytes
+    if step.coast is not None:
+        saved += step.coast.notes()
+        predicted_bytes = step.coast.predicted_peak_bytes() if step.is_coasting else None
     totals: collections.Counter[Action | None] = collections.Counter()
     by_module: dict[str, collections.Counter[Action | None]] = collections.defaultdict(collections.Counter)
     for note in saved:
@@ -38,7 +42,7 @@ def summarize(step: Step) -> Report:
         shared_bytes=totals[None],
         limit_bytes=max(step.limit_bytes, 0),
         peak_activation_bytes=tally.peak_bytes,
-        predicted_peak_bytes=step.follower.predicted_peak_bytes,
+        predicted_peak_bytes=predicted_bytes,
         stall_seconds=tally.seconds("stall"),
         replay_seconds=tally.seconds("replay"),
         replays_ahead=tally.replays_ahead,

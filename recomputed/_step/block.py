@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed._budget.sizes import format_bytes
 from recomputed._errors import BudgetError
-from recomputed._step.saved import Kept, Saved
+from recomputed._step.saved import Kept, Packed
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
 
@@ -58,7 +58,7 @@ class Block:
     def _adopt(self, step: Step) -> None:
         self.step = step
         self._begun.append(step)
-        step.tape.scope, step.scope_policy = self._scope, self._scope_policy
+        self.set_scope(self._scope, self._scope_policy)
         if step.ledger.monitor is not None:
             self._cleanup.enter_context(step.runtime.device.capped(step.ledger.monitor.total_bytes))
 
@@ -70,12 +70,16 @@ class Block:
         self._scope, self._scope_policy = scope, policy
         if self.step is not None:
             self.step.tape.scope, self.step.scope_policy = scope, policy
+            if policy is not None:
+                self.step.steer()
 
-    def pack(self, tensor: torch.Tensor) -> Saved | Kept:
+    def pack(self, tensor: torch.Tensor) -> Packed:
         step = self.step
         if (step is None or tensor.device != step.tape.torch_device) and type(tensor) in _PLAIN_TYPES:
             step = self.step_for(tensor)
-        return Kept(tensor) if step is None else step.pack(tensor)
+        if step is None:
+            return Kept(tensor)
+        return step.pack_loosely(tensor) if step.is_coasting else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False
@@ -102,6 +106,11 @@ class Block:
                 f"An op ran out of memory under total={format_bytes(monitor.total_bytes)}, with nothing left "
                 f"to evict for it. Raise total, shrink the batch, or set activations lower. ({error})"
             ) from error
+        if isinstance(error, BudgetError) and self.step is not None and self.step.coast is not None:
+            error.add_note(
+                "The steps before this one had room to spare, so its start was not recorded, and could not "
+                "be recomputed. If you run it again, all of it will be recorded."
+            )
         if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "

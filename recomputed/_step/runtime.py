@@ -25,6 +25,7 @@ from recomputed._ledger.books import Books
 from recomputed._ledger.ledger import TRANSFER_SECONDS, UNLIMITED, Ledger
 from recomputed._ledger.tally import Tally
 from recomputed._ledger.verify import Verifier
+from recomputed._plan.headroom import Headroom
 from recomputed._plan.learner import Follower, Learner
 from recomputed._plan.trace import Link
 from recomputed._step.listeners import Listeners
@@ -41,6 +42,7 @@ class Runtime:
         self.listeners = listeners
         self.store = _open_store(device, budget)
         self.learner = Learner()
+        self.headroom = Headroom()
         #: Rises whenever the program comes back, which tells background work to stop.
         self.activity = 0
         self._budget = budget

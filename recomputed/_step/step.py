@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
@@ -25,11 +26,13 @@ from recomputed._ledger.values import (
     copy_bytes,
     make_witness,
 )
+from recomputed._plan.headroom import allowance_bytes
 from recomputed._record.modules import ModuleNames
 from recomputed._record.ops import Op, describe
 from recomputed._record.recorder import Recorder
-from recomputed._record.tape import Tape
-from recomputed._step.caller import current_caller
+from recomputed._record.tape import Tape, is_parameter
+from recomputed._step.caller import Caller, current_caller
+from recomputed._step.coast import Coast, Loose
 from recomputed._step.runtime import Runtime
 from recomputed._step.saved import Kept, Saved
 
@@ -81,11 +84,67 @@ class Step:
         self._queue: Queue | None = None
         self._backward_id: int | None = None
         self._abandoned = False
+        #: Whether a policy or a region has a say in it, for which it has to be recorded.
+        self._is_steered = policy is not None
+        #: Set if it began by coasting.
+        self.coast = None if self._is_steered else self._find_coast()
+        self.is_coasting = self.coast is not None
+
+    # Coasting
+
+    def _find_coast(self) -> Coast | None:
+        books, limit_bytes = self.books, self.limit_bytes
+        if books.held or books.shared or books.in_tier:
+            return None
+        allowed_bytes = allowance_bytes(limit_bytes, self.runtime.store.capacity_bytes)
+        route = self.runtime.headroom.route(allowed_bytes)
+        return route and Coast(self, route, allowed_bytes)
+
+    def pack_loosely(self, tensor: torch.Tensor) -> Loose | Saved | Kept:
+        coast, runtime = self.coast, self.runtime
+        assert coast is not None
+        runtime.activity += 1
+        if runtime.listeners.failures:
+            runtime.listeners.raise_failure()
+        if coast.has_room():
+            if not _torch.is_ordinary(tensor) or tensor.device != self.tape.torch_device:
+                return Kept(tensor)
+            if is_parameter(tensor):
+                return Kept(tensor, views_a_weight=_torch.base_or_self(tensor).is_leaf)
+            if self._is_borrowed(tensor):
+                return Kept(tensor)
+            if (hold := coast.hold(tensor.untyped_storage())) is not None:
+                return Loose(self, hold, tensor)
+        self.stop_coasting()
+        return self.pack(tensor)
+
+    def before_loose_unpack(self) -> None:
+        self._begin_unpack()
+        if self.is_coasting and self.coast is not None and not self.coast.has_room():
+            self.stop_coasting()
+
+    def run_loosely(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.books.streams.active:
+            self.books.streams.note_current()
+        return self.recorder.call(op, args, kwargs, before_relief=self.stop_coasting)
+
+    def stop_coasting(self) -> None:
+        if self.is_coasting and self.coast is not None:
+            self.is_coasting = False
+            self.runtime.headroom.note_surprise()
+            self.follower.lose_track()
+            self.runtime.run(self.ledger.admit_together, functools.partial(self.coast.hand_over, self))
+
+    def steer(self) -> None:
+        self._is_steered = True
+        self.stop_coasting()
 
     # Forward
 
     def pack(self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None) -> Saved | Kept:
         runtime = self.runtime
+        if policy is not None:
+            self.steer()
         runtime.activity += 1
         if runtime.listeners.failures:
             runtime.listeners.raise_failure()
@@ -132,7 +191,7 @@ class Step:
             cell.geometry, cell.witness = geometry, witness
             self.saved_cells[cell] = None
             if value.note.saved_from is None:
-                value.note.saved_from = tally.clock
+                value.note.saved_from, value.note.node = tally.clock, _torch.next_node_number()
         value.note.saved_last = tally.clock
         self.books.add_save(cell)
         saved = Saved(self, cell, geometry, witness)
@@ -153,6 +212,7 @@ class Step:
 
     def set_policy(self, tensor: torch.Tensor, policy: CheckpointPolicy) -> None:
         """For if `tensor` comes to be saved."""
+        self.steer()
         cell = self.tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
         if cell is not None:
             cell.value.policy = policy
@@ -180,6 +240,13 @@ class Step:
     # Backward
 
     def unpack(self, saved: Saved) -> torch.Tensor:
+        runtime, caller = self.runtime, self._begin_unpack()
+        if caller is not None and runtime.run(self._sets_global_random_state, saved):
+            node, keeps_graph = _torch.running_node(), _torch.backward_keeps_graph()
+            return caller.call(functools.partial(runtime.run, self._unpack, saved, node, keeps_graph))
+        return runtime.run(self._unpack, saved, _torch.running_node(), None)
+
+    def _begin_unpack(self) -> Caller | None:
         runtime = self.runtime
         runtime.activity += 1
         if self._abandoned or self.ledger is not runtime.ledger or runtime.is_inherited:
@@ -192,10 +259,7 @@ class Step:
         caller = current_caller()
         if caller is not None:
             caller.check()
-            if runtime.run(self._sets_global_random_state, saved):
-                node, keeps_graph = _torch.running_node(), _torch.backward_keeps_graph()
-                return caller.call(functools.partial(runtime.run, self._unpack, saved, node, keeps_graph))
-        return runtime.run(self._unpack, saved, _torch.running_node(), None)
+        return caller
 
     def _sets_global_random_state(self, saved: Saved) -> bool:
         self._enter_backward()
@@ -320,6 +384,9 @@ class Step:
         self.ledger.end_recording()
 
     def end_block(self) -> None:
+        if self.is_coasting and self.coast is not None:
+            self.coast.has_room()
+            return
         try:
             self.end_recording()
         finally:
@@ -333,9 +400,24 @@ class Step:
             for cell in self.saved_cells:
                 self.books.remove_saves(cell.value, cell.value.saves)
             self.ledger.drop_unused_anchors()
+        if self.coast is not None:
+            self.is_coasting = False
+            self.coast.give_up()
         self.saved_cells.clear()
         self.tape.cells.clear()
         self._leave_backward()
+
+    def pass_on(self) -> None:
+        """Teach the steps to come. Call it when the next begins, as backward may follow the block."""
+        runtime, tally, coast = self.runtime, self.tally, self.coast
+        if self.is_coasting and coast is not None:
+            if coast.is_empty:
+                return
+            self.stop_coasting()
+            runtime.run(self.end_block)
+        repeated = coast is None and runtime.learner.learn(self.follower, tally.clock, tally.seconds("stall"))
+        was_steady = repeated and not (tally.evicted or self._is_steered)
+        runtime.headroom.learn(self.follower.notes, tally.peak_bytes, was_steady=was_steady)
 
 
 def _reads_only_a_parameter(value: Value) -> bool:

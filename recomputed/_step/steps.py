@@ -35,10 +35,9 @@ class Steps:
             runtime = self._runtimes[device] = Runtime(
                 device, self._budget, self.listeners, self._side_stream
             )
-        # Only now is the previous step surely over, as its backward may have run after its block.
         previous = self._latest.pop(device, None)
         if previous is not None and previous.is_valid:
-            runtime.learner.learn(previous.follower, previous.tally.clock, previous.tally.seconds("stall"))
+            previous.pass_on()
         self.last = self._latest[device] = Step(runtime, self._policy, self._lookahead)
         return self.last
 

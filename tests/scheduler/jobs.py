@@ -61,6 +61,25 @@ def follows_the_world():
     return outcome
 
 
+def squeezed_while_coasting(directory):
+    model = wide_stack()
+    total = resident_bytes() + 400 * MiB
+    scheduler = RecomputeScheduler(MemoryBudget(total=total, disk="1GiB", disk_dir=directory))
+    for _ in range(6):
+        with scheduler:
+            model(1024).backward()
+    offloaded_before, others = scheduler.report().offloaded_bytes, []
+
+    def take_memory(*_):
+        others.append(torch.ones(10 * MiB, dtype=torch.uint8))
+
+    for layer in model.layers[32:]:
+        layer.register_forward_hook(take_memory)
+    with watch_peak(CPU) as peak, scheduler:
+        model(1024).backward()
+    return offloaded_before, scheduler.report().offloaded_bytes, total - peak.highest_bytes
+
+
 def capped(method):
     model = wide_stack()
     scheduler = RecomputeScheduler() if method == "scheduled" else contextlib.nullcontext()

@@ -38,6 +38,12 @@ def test_total_follows_the_world():
     assert "outside the scheduler's control" in error
 
 
+def test_total_holds_when_memory_is_taken_during_a_step_that_is_not_recorded(tmp_path):
+    offloaded_before, offloaded, spare_bytes = result_of("squeezed_while_coasting", tmp_path)
+    assert offloaded > offloaded_before == 0
+    assert spare_bytes >= 0
+
+
 @pytest.fixture
 def memory_cap():
     """A function that moves its process into a new cgroup below this one, with 512 MiB."""

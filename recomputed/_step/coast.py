@@ -1,0 +1,156 @@
+"""Holds the saved tensors of a step that has room to spare, almost as plain autograd would.
+
+It counts them, and checks each against the route of the last recorded step. At the first that does not
+follow it, or when room runs short, the step hands them all to the ledger and records from there on.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from recomputed import _torch
+from recomputed._ledger.values import Note
+from recomputed._plan.headroom import Route, allowance_bytes
+from recomputed._step.saved import Packed, Saved, check_version
+
+if TYPE_CHECKING:
+    from recomputed._step.step import Step
+
+
+class _Hold:
+    """The saved views of one storage. Each is a tensor, then the ledger's, or `None` once it is given up."""
+
+    __slots__ = ("__weakref__", "views")
+
+    def __init__(self) -> None:
+        self.views: list[torch.Tensor | Packed | None] = []
+
+
+class Loose:
+    """What autograd holds for a tensor that was saved while the step coasted."""
+
+    __slots__ = ("_hold", "_position", "_step", "_version")
+
+    def __init__(self, step: Step, hold: _Hold, tensor: torch.Tensor) -> None:
+        self._step, self._hold, self._position = step, hold, len(hold.views)
+        self._version = _torch.version_of(tensor)
+        with _torch.unobserved():
+            hold.views.append(tensor.detach())
+
+    def unpack(self) -> torch.Tensor:
+        self._step.before_loose_unpack()
+        view = self._hold.views[self._position]
+        assert view is not None
+        tensor = view if type(view) is torch.Tensor else view.unpack()  # type: ignore[union-attr]
+        counter = view.witness if type(view) is Saved else tensor
+        if _torch.version_of(counter) != self._version:
+            check_version(counter, self._version, tuple(tensor.shape))
+        return tensor
+
+
+class Coast:
+    def __init__(self, step: Step, route: Route, allowed_bytes: int) -> None:
+        self._tally, self._monitor = step.tally, step.ledger.monitor
+        self._store = step.runtime.store
+        self._route = route
+        self._allowed_bytes = allowed_bytes
+        #: How much larger than on the route a storage may be.
+        self._slack = allowed_bytes / max(route.saved_bytes, 1)
+        self._first_node = 0
+        self._largest_bytes = 0
+        self._saved_bytes = self._kept_bytes = 0
+        # In the order of the route.
+        self._holds: list[weakref.ref[_Hold]] = []
+        self._sizes: list[int] = []
+        self._handed_over: set[int] = set()
+        #: By `id` of the storage. While its hold lives, so does the storage.
+        self._by_storage: dict[int, weakref.ref[_Hold]] = {}
+        #: By `id` of the weak reference.
+        self._positions: dict[int, int] = {}
+        # Its `append` is the callback: Python code there would swallow a Ctrl-C that came during a kernel.
+        self._released: list[weakref.ref[_Hold]] = []
+
+    def hold(self, storage: torch.UntypedStorage) -> _Hold | None:
+        """`None` if the step has left the route."""
+        reference = self._by_storage.get(id(storage))
+        hold = reference and reference()
+        if hold is not None:
+            return hold
+        position, nbytes, node = len(self._sizes), storage.nbytes(), _torch.next_node_number()
+        if position == len(self._route.notes):
+            return None
+        expected = self._route.notes[position]
+        if not position:
+            self._first_node = node - expected.node
+        if (
+            node - self._first_node != expected.node
+            or nbytes > self._slack * expected.nbytes
+            or self._saved_bytes + nbytes > self._allowed_bytes
+        ):
+            return None
+        hold = _Hold()
+        reference = weakref.ref(hold, self._released.append)
+        self._sizes.append(nbytes)
+        self._holds.append(reference)
+        self._positions[id(reference)] = position
+        self._by_storage[id(storage)] = reference
+        self._largest_bytes = max(self._largest_bytes, nbytes)
+        self._count(position, nbytes)
+        return hold
+
+    def has_room(self) -> bool:
+        """Take in what has been released, and see that the rest of the process has not grown too far."""
+        while self._released:
+            position = self._positions[id(self._released.pop())]
+            self._count(position, -self._sizes[position])
+        monitor = self._monitor
+        if monitor is None:
+            return True
+        monitor.look(0, self._largest_bytes)
+        limit_bytes = monitor.room_bytes + self._saved_bytes
+        return self._saved_bytes <= allowance_bytes(limit_bytes, self._store.capacity_bytes)
+
+    def _count(self, position: int, change: int) -> None:
+        self._saved_bytes += change
+        if self._route.notes[position].fate is not None:
+            self._kept_bytes += change
+            self._tally.peak_bytes = max(self._tally.peak_bytes, self._kept_bytes)
+            self._tally.mark_level(self._kept_bytes)
+
+    @property
+    def is_empty(self) -> bool:
+        return next(self._live(), None) is None
+
+    def hand_over(self, step: Step) -> None:
+        for position, hold in self._live():
+            self._handed_over.add(position)
+            for i in range(len(hold.views)):
+                view = hold.views[i]
+                if type(view) is torch.Tensor:
+                    view = hold.views[i] = step.pack(view)
+                    if type(view) is Saved:
+                        view.cell.value.note.module = self._route.notes[position].module
+
+    def give_up(self) -> None:
+        for _, hold in self._live():
+            hold.views = [None] * len(hold.views)
+
+    def _live(self) -> Iterator[tuple[int, _Hold]]:
+        return ((i, hold) for i, reference in enumerate(self._holds) if (hold := reference()) is not None)
+
+    def notes(self) -> list[Note]:
+        """For the report: this step's sizes, under the route's names. The ledger has notes of its own."""
+        return [
+            dataclasses.replace(note, nbytes=nbytes)
+            for i, (note, nbytes) in enumerate(zip(self._route.notes, self._sizes, strict=False))
+            if i not in self._handed_over
+        ]
+
+    def predicted_peak_bytes(self) -> int:
+        on_route = sum(note.nbytes for note in self._route.notes[: len(self._sizes)])
+        return self._route.peak_bytes * (sum(self._sizes) or 1) // (on_route or 1)
