@@ -24,7 +24,9 @@ from offload.spill_file import MAX_RANGES, SpillFile
 from offload.torch_private import profiler_label
 
 _BATCH_BYTES = 16 << 20
+_NEIGHBOURHOOD = 2 * MAX_RANGES  # The start of a heap holds about the first in line.
 _TURN_SECONDS = 0.02  # Then other stores and coroutines get the loop.
+_PACED_BATCH_SECONDS = 0.04  # A paced request may wait this long for those behind it to fall due.
 _URGENT = -math.inf
 _CANCELLED = "the transfer was cancelled"
 
@@ -63,6 +65,7 @@ class DiskQueue:
         self._tickets = itertools.count()
         self._awake = self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_is_for_a_read: bool | None = None
         self._closing = False
         self._closed = threading.Event()
 
@@ -71,7 +74,7 @@ class DiskQueue:
         if self._closing:
             self.cancel(request)
         elif not (self._awake or self._gathering):
-            self._wake()
+            self._wake_unless_paced()
 
     @contextlib.contextmanager
     def gathering(self) -> Iterator[None]:
@@ -82,7 +85,7 @@ class DiskQueue:
         finally:
             self._gathering = before
             if self._inbox and not self._awake:
-                self._wake()
+                self._wake_unless_paced()
 
     def hurry(self, request: Request) -> None:
         """Move `request` to the front. Its old place in the heap is skipped later."""
@@ -118,10 +121,16 @@ class DiskQueue:
         with contextlib.suppress(RuntimeError):  # The loop closes only after this queue has.
             self._loop.call_soon_threadsafe(self._drain)
 
+    def _wake_unless_paced(self) -> None:
+        """Requests that only lengthen the lane that the loop sleeps for are found when its timer fires."""
+        directions = {request.is_read for _, _, request in self._inbox.copy()}
+        if directions != {self._timer_is_for_a_read}:
+            self._wake()
+
     def _drain(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-            self._timer = None
+            self._timer = self._timer_is_for_a_read = None
         self._awake = True
         turn_ends = time.perf_counter() + _TURN_SECONDS
         while not self._closing:
@@ -134,7 +143,8 @@ class DiskQueue:
                     self._awake = True
                     continue
                 if request is not None:
-                    self._timer = self._loop.call_later(due - now, self._drain)
+                    self._timer = self._loop.call_later(due - now + self._patience(request), self._drain)
+                    self._timer_is_for_a_read = request.is_read
                 return
             if now > turn_ends:
                 self._loop.call_soon(self._drain)
@@ -171,6 +181,17 @@ class DiskQueue:
         lane = self.reads if request.is_read else self.writes
         return max(lane.paid_until, request.queued_at) + request.nbytes / self._bandwidth
 
+    def _patience(self, first: Request) -> float:
+        if self._bandwidth is None or self._someone_waits:
+            return 0.0
+        heap = (self.reads if first.is_read else self.writes).heap[:MAX_RANGES]
+        behind_bytes = sum(other.nbytes for _, _, other in heap if other is not first and _is_ready(other))
+        return min(behind_bytes / self._bandwidth, _PACED_BATCH_SECONDS)
+
+    @property
+    def _someone_waits(self) -> bool:
+        return any(lane.heap and lane.heap[0][0] == _URGENT for lane in (self.reads, self.writes))
+
     def _run_from(self, first: Request, due: float) -> None:
         if not first.claim(to_run=True):
             first.finish(_CANCELLED)
@@ -183,22 +204,23 @@ class DiskQueue:
 
     def _with_neighbours(self, lane: Lane, first: Request) -> deque[Request]:
         batch, nbytes = deque([first]), first.span
-        someone_waits = any(other.heap and other.heap[0][0] == _URGENT for other in (self.reads, self.writes))
-        if someone_waits or self._bandwidth is not None:
+        if self._someone_waits:
             return batch
-        while len(batch) < MAX_RANGES and (request := lane.first()) is not None:
-            nbytes += request.span
-            follows = request.offset == batch[-1].offset + batch[-1].span
-            precedes = request.offset + request.span == batch[0].offset
-            ready = request.after is None or (request.after.finished and request.after.error is None)
-            if (
-                nbytes > _BATCH_BYTES
-                or not (follows or precedes)
-                or not ready
-                or not request.claim(to_run=True)
-            ):
+        # Backward needs values in about the reverse order of the file, but not exactly.
+        ready = [request for _, _, request in lane.heap[:_NEIGHBOURHOOD] if _is_ready(request)]
+        by_start = {request.offset: request for request in ready}
+        by_end = {request.offset + request.span: request for request in ready}
+        now = time.perf_counter()
+        while len(batch) < MAX_RANGES:
+            follower = by_start.pop(batch[-1].offset + batch[-1].span, None)
+            request = follower or by_end.pop(batch[0].offset, None)
+            if request is None:
                 break
-            (batch.append if follows else batch.appendleft)(request)
+            due = self._due(request)
+            if nbytes + request.span <= _BATCH_BYTES and due <= now and request.claim(to_run=True):
+                nbytes += request.span
+                lane.paid_until = due
+                (batch.append if follower else batch.appendleft)(request)
         return batch
 
     def _run(self, lane: Lane, batch: deque[Request]) -> None:
@@ -234,3 +256,8 @@ class DiskQueue:
                 request.finish("the store was closed")
         self._file.close()
         self._closed.set()
+
+
+def _is_ready(request: Request) -> bool:
+    write = request.after
+    return not request.is_claimed and (write is None or (write.finished and write.error is None))

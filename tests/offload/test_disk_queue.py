@@ -55,7 +55,8 @@ async def test_waiting_moves_a_transfer_to_the_front(store):
     assert second.transfer.started_at < read.started_at < first.transfer.started_at
 
 
-async def test_neighbours_share_a_system_call_in_either_order(store):
+@pytest.mark.parametrize("priorities", [(5, 4, 3, 2, 1, 0), (2, 5, 0, 3, 1, 4)])
+async def test_neighbours_share_a_system_call_in_any_order(store, priorities):
     with faults.HeldDisk() as disk:
         blocker = occupy(store, disk)
         parcels = [offload_payload(store, N + seed, seed) for seed in range(6)]
@@ -65,7 +66,7 @@ async def test_neighbours_share_a_system_call_in_either_order(store):
     with faults.HeldDisk() as disk:
         store.start_reload(blocker)
         disk.wait_until_entered()
-        reloads = [store.start_reload(parcel, -seed) for seed, parcel in enumerate(parcels)]
+        reloads = list(map(store.start_reload, parcels, priorities))
         disk.release()
         await asyncio.gather(*reloads)
     assert len(disk.calls) == 2
@@ -114,7 +115,7 @@ def test_work_that_waits_for_pacing_can_be_dropped(end):
         assert transfer.done() and transfer.started_at is None
 
 
-def test_each_direction_is_paced_on_its_own(monkeypatch):
+def test_each_direction_is_paced_on_its_own_and_what_is_due_shares_a_call(monkeypatch):
     now = [0.0]
     clock = types.SimpleNamespace(perf_counter=lambda: now[0], thread_time=time.thread_time)
     monkeypatch.setattr("offload.request.time", clock)
@@ -134,6 +135,13 @@ def test_each_direction_is_paced_on_its_own(monkeypatch):
         reload = store.start_reload(first)
         assert done_at(1999, second.transfer, reload) == [False, False]
         assert done_at(2300, second.transfer, reload) == [True, True]  # A read pays for whole pages.
+
+        *paid, unpaid = [offload_payload(store, N).transfer for _ in range(4)]
+        assert done_at(2300, *paid) == [False, False, False]
+        with faults.HeldDisk() as disk:
+            disk.release()
+            assert done_at(5301, *paid, unpaid) == [True, True, True, False]
+        assert len(disk.calls) == 1
 
 
 @pytest.mark.parametrize(
