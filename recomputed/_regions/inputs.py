@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ from recomputed._step.saved import Hooked, Kept, Packed, check_version
 
 _ROLE = "An input of a checkpoint region"
 _ALIGNMENT = 256
+_memcmp = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL("msvcrt" if sys.platform == "win32" else None))
+)
 
 
 class _Hole(NamedTuple):
@@ -121,24 +126,24 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment, so that kernels treat it alike."""
     if not _torch.is_ordinary(tensor):
         return tensor.detach().clone()
+    geometry = Geometry.of(tensor)
+    start, stop = geometry.byte_range()
+    start -= start % _ALIGNMENT
     with _torch.unobserved():
-        geometry = Geometry.of(tensor)
-        span = _span(tensor)
-        offset = geometry.offset - span.storage_offset() // geometry.dtype.itemsize
+        span = Geometry.of_bytes(stop - start if tensor.numel() else 0, start).on(tensor.untyped_storage())
+        offset = geometry.offset - start // geometry.dtype.itemsize
         return geometry._replace(offset=offset).on(span.clone().untyped_storage())
 
 
-def _span(tensor: torch.Tensor) -> torch.Tensor:
-    start, stop = Geometry.of(tensor).byte_range()
-    start -= start % _ALIGNMENT
-    return Geometry.of_bytes(stop - start if tensor.numel() else 0, start).on(tensor.untyped_storage())
-
-
-def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    with _torch.unobserved():
-        spans = _span(a), _span(b)
-        wide = spans[0].numel() % 8 == 0
-        return torch.equal(*(span.view(torch.int64) if wide else span for span in spans))
+def _same_bytes(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """For the CPU, where `torch.equal` takes several times as long."""
+    start, stop = Geometry.of(copy).byte_range()
+    if (
+        tensor.untyped_storage().nbytes()
+        < int(tensor.storage_offset()) * tensor.element_size() + stop - start
+    ):
+        return start == stop
+    return start == stop or not _memcmp(tensor.data_ptr(), copy.data_ptr(), stop - start)
 
 
 class HeldInput:

@@ -72,18 +72,21 @@ class Session:
 
 
 class Active:
-    """One use of a session: a context, an unpack or an early replay."""
+    """One use of a session: a context, a backward call, an unpack or an early replay."""
 
     def __init__(self, session: Session, retains: bool) -> None:
         self.session = session
         self.retains = retains
         self.is_over = False
 
+    def end(self) -> None:
+        self.session.clear()
+
 
 _lock = threading.RLock()
 # A session lives for as long as it is open or has a region, so an id that is never cleared leaks nothing.
 _named: weakref.WeakValueDictionary[Hashable, Session] = weakref.WeakValueDictionary()
-_by_backward: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+_by_backward: weakref.WeakValueDictionary[int, Active] = weakref.WeakValueDictionary()
 _by_group: weakref.WeakKeyDictionary[object, Session] = weakref.WeakKeyDictionary()
 
 _active: contextvars.ContextVar[Active | None] = contextvars.ContextVar("session", default=None)
@@ -95,6 +98,9 @@ _collectors: contextvars.ContextVar[tuple[list[RecomputeHandle], ...]] = context
 class _Open(threading.local):
     """The contexts open on this thread, one for each task at most."""
 
+    #: Spares a program with no sessions a look-up at every unpack.
+    ever = False
+
     def __init__(self) -> None:
         self.contexts: list[Active] = []
 
@@ -104,7 +110,7 @@ _open = _Open()
 
 def explicit_session() -> Active | None:
     active = _active.get()
-    if active is None:
+    if active is None and _Open.ever:
         # Context variables do not reach autograd's own threads.
         inherited = _torch.get_inherited(SESSION_KEY)
         if inherited is not None and inherited[0] != threading.get_ident():
@@ -133,11 +139,11 @@ def session_for_unpack() -> Active | None:
     backward_id = _torch.backward_id()
     if backward_id == -1:
         return None
-    session = _by_backward.get(backward_id)
-    if session is None:
-        session = _by_backward[backward_id] = Session()
-        _torch.call_after_backward(session.clear)
-    return Active(session, False)
+    active = _by_backward.get(backward_id)
+    if active is None:
+        active = _by_backward[backward_id] = Active(Session(), False)
+        _torch.call_after_backward(active.end)
+    return active
 
 
 def begin_replay_context(active: Active | None) -> None:
@@ -238,6 +244,7 @@ def _session_context(session_id: _Id, retains: bool) -> Iterator[_Id]:
     active = Active(_session_named(session_id), retains)
     with _lock:
         active.session.open_contexts += 1
+    _Open.ever = True
     _open.contexts.append(active)
     try:
         with _lock:
