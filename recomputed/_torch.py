@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +42,15 @@ def is_sole_owner(storage: torch.UntypedStorage) -> bool:
     return _C._storage_Use_Count(storage._cdata) == 1  # type: ignore[no-any-return]
 
 
+address_of: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+
+
+def sole_owners(addresses: Iterable[int]) -> Iterator[bool]:
+    """`is_sole_owner` for many live storages, with no Python call for each."""
+    return map(_IS_ONE, map(_C._storage_Use_Count, addresses))
+
+
+_IS_ONE = (1).__eq__
 _ODD_KEYS = (
     _Key.Conjugate,
     _Key.Negative,

@@ -41,9 +41,10 @@ class Books:
         self.side_pool_bytes = 0
         # Dicts serve as ordered sets.
         self.held: dict[Value, None] = {}
-        self.shared: dict[Value, None] = {}
         self.leaving: dict[Value, None] = {}
         self.in_tier: dict[Value, None] = {}
+        #: With the address of each one's storage.
+        self.shared: dict[Value, int] = {}
         #: Reloads under way, and whether each was started ahead of need.
         self.arriving: dict[Value, bool] = {}
         #: Storages that nothing wants, but that the side stream may still be reading.
@@ -163,7 +164,7 @@ class Books:
         value = cell.value
         value.move_to(SHARED)
         value.storage, value.cell = storage, cell
-        self.shared[value] = None
+        self.shared[value] = _torch.address_of(storage)
 
     def hold(self, value: Value, storage: torch.UntypedStorage, *, made_on_side: bool = False) -> None:
         if value.state is SHARED:

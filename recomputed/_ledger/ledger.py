@@ -67,7 +67,7 @@ class Ledger:
         self.plan_is_tight = False
         #: Whether the program may be writing values that recipes depend on.
         self.recording = False
-        self.tier_was_full = False
+        self.tier_fell_short = False
         self._weight_copies = WeightCopies()
         #: How much is moved at a time, where that is cheaper than moving each value as soon as it can go.
         self.batch_bytes = 0
@@ -130,9 +130,9 @@ class Ledger:
             looks_per_sweep = len(books.shared) / _RECENT if self.recording else _RECENT
             if self._looks >= looks_per_sweep:
                 self._looks = 0
-                self._seal_released(list(books.shared))
+                self._seal_released()
             elif self.recording:
-                self._seal_released(list(itertools.islice(reversed(books.shared), _RECENT))[::-1])
+                self._seal_released(_RECENT)
         if books.used_bytes > self.limit_bytes:
             self.make_room(0)
 
@@ -141,7 +141,7 @@ class Ledger:
         monitor, self.monitor = self.monitor, None
         try:
             admit()
-            self._seal_released(list(self.books.shared))
+            self._seal_released()
         finally:
             self.monitor = monitor
         if monitor is not None:
@@ -153,9 +153,10 @@ class Ledger:
         """From here on writes go unseen, so recipes must stop depending on what the program still holds."""
         self.recording = False
         books = self.books
+        self.tier_fell_short |= bool(books.in_tier and books.store.failure)
         self.drop_unused_anchors()
         try:
-            self._seal_released(list(books.shared))
+            self._seal_released()
             self._send_outbox()
         finally:
             for value in list(books.shared):
@@ -185,9 +186,11 @@ class Ledger:
                 old.locks -= 1
         books.supersede(cell, successor, copy)
 
-    def _seal_released(self, values: list[Value]) -> None:
-        for value in values:
-            if value.state is SHARED and _torch.is_sole_owner(value.storage):  # type: ignore[arg-type]
+    def _seal_released(self, most_recent: int | None = None) -> None:
+        shared = self.books.shared
+        released = _torch.sole_owners(itertools.islice(reversed(shared.values()), most_recent))
+        for value in reversed(list(itertools.compress(reversed(shared), released))):
+            if value.state is SHARED:
                 self._seal(value)
 
     def _seal(self, value: Value) -> None:
@@ -290,7 +293,7 @@ class Ledger:
     def relieve(self) -> bool:
         """Give up a quarter of what is held, and stay under the rest from now on."""
         books = self.books
-        self._seal_released(list(books.shared))
+        self._seal_released()
         before = books.used_bytes
         while books.used_bytes > 0.75 * before and self._evict_one():
             pass
@@ -421,7 +424,7 @@ class Ledger:
         if self.books.tier_fault is not None or not store.capacity_bytes:
             return False
         has_room = store.has_room(nbytes)
-        self.tier_was_full |= not has_room
+        self.tier_fell_short |= not has_room
         return has_room
 
     def _wire_price(self, value: Value) -> float:

@@ -79,7 +79,7 @@ class Block:
             step = self.step_for(tensor)
         if step is None:
             return Kept(tensor)
-        return step.pack_loosely(tensor) if step.is_coasting else step.pack(tensor)
+        return step.coast.pack(step, tensor) if step.is_coasting and step.coast else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False

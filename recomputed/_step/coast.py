@@ -16,7 +16,8 @@ import torch
 from recomputed import _torch
 from recomputed._ledger.values import Note
 from recomputed._plan.headroom import Route, allowance_bytes
-from recomputed._step.saved import Packed, Saved, check_version
+from recomputed._record.tape import is_parameter
+from recomputed._step.saved import Kept, Packed, Saved, check_version, is_borrowed
 
 if TYPE_CHECKING:
     from recomputed._step.step import Step
@@ -43,7 +44,10 @@ class Loose:
             hold.views.append(tensor.detach())
 
     def unpack(self) -> torch.Tensor:
-        self._step.before_loose_unpack()
+        step = self._step
+        step.begin_unpack()
+        if step.is_coasting and step.coast and not step.coast.has_room():
+            step.stop_coasting()
         view = self._hold.views[self._position]
         assert view is not None
         tensor = view if type(view) is torch.Tensor else view.unpack()  # type: ignore[union-attr]
@@ -75,12 +79,34 @@ class Coast:
         # Its `append` is the callback: Python code there would swallow a Ctrl-C that came during a kernel.
         self._released: list[weakref.ref[_Hold]] = []
 
-    def hold(self, storage: torch.UntypedStorage) -> _Hold | None:
+    @staticmethod
+    def begin(step: Step) -> Coast | None:
+        books = step.books
+        if books.held or books.shared or books.in_tier:
+            return None
+        allowed_bytes = allowance_bytes(step.limit_bytes, books.store.capacity_bytes)
+        route = step.runtime.headroom.route(allowed_bytes)
+        return None if route is None else Coast(step, route, allowed_bytes)
+
+    def pack(self, step: Step, tensor: torch.Tensor) -> Packed:
+        step.runtime.activity += 1
+        if self.has_room():
+            if not _torch.is_ordinary(tensor) or tensor.device != step.tape.torch_device:
+                return Kept(tensor)
+            if is_parameter(tensor):
+                return Kept(tensor, views_a_weight=_torch.base_or_self(tensor).is_leaf)
+            if is_borrowed(tensor):
+                return Kept(tensor)
+            storage = tensor.untyped_storage()
+            reference = self._by_storage.get(id(storage))
+            hold = (None if reference is None else reference()) or self._new_hold(storage)
+            if hold is not None:
+                return Loose(step, hold, tensor)
+        step.stop_coasting()
+        return step.pack(tensor)
+
+    def _new_hold(self, storage: torch.UntypedStorage) -> _Hold | None:
         """`None` if the step has left the route."""
-        reference = self._by_storage.get(id(storage))
-        hold = reference and reference()
-        if hold is not None:
-            return hold
         position, nbytes, node = len(self._sizes), storage.nbytes(), _torch.next_node_number()
         if position == len(self._route.notes):
             return None

@@ -21,8 +21,7 @@ from recomputed._record.functions import is_apply
 from recomputed._record.ops import OPS, describe
 from recomputed._record.recipe import tensors_in
 from recomputed._step.block import Block
-from recomputed._step.saved import Flipped, Hooked, Kept, Packed, unpack
-from recomputed._step.step import borrowed_storages
+from recomputed._step.saved import Flipped, Hooked, Kept, Packed, borrowed_storages, unpack
 
 BLOCK_KEY = "recomputed.block"
 _NO_KWARGS: dict[str, Any] = {}

@@ -123,11 +123,11 @@ class Runtime:
                 books.events = []
         if self._deferred:
             self._try_deferred()
-        troubled = books.tier_fault or self.ledger.tier_was_full or (books.in_tier and self.store.failure)
-        if troubled and not self._warned:
+        if (books.tier_fault or self.ledger.tier_fell_short) and not self._warned:
             self._warn_about_tiers()
-        for event in events or ():
-            self.listeners.emit(event)
+        if events:
+            for event in events:
+                self.listeners.emit(event)
         return result
 
     def inspect(self, read: Callable[[Any], _T], argument: Any) -> _T:

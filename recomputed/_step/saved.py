@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,6 +13,16 @@ from recomputed._ledger.values import Cell, Geometry
 
 if TYPE_CHECKING:
     from recomputed._step.step import Step
+
+#: Storages over memory that NumPy owns. Evicting one frees nothing, and NumPy may write it at any time.
+borrowed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    if not tensor.requires_grad and tensor.__dict__:  # A quantized weight.
+        return True
+    storage = tensor.untyped_storage()
+    return not storage.resizable() and storage in borrowed_storages
 
 
 class Packed(Protocol):

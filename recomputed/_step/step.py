@@ -26,21 +26,17 @@ from recomputed._ledger.values import (
     copy_bytes,
     make_witness,
 )
-from recomputed._plan.headroom import allowance_bytes
 from recomputed._record.modules import ModuleNames
 from recomputed._record.ops import Op, describe
 from recomputed._record.recorder import Recorder
-from recomputed._record.tape import Tape, is_parameter
+from recomputed._record.tape import Tape
 from recomputed._step.caller import Caller, current_caller
-from recomputed._step.coast import Coast, Loose
+from recomputed._step.coast import Coast
 from recomputed._step.runtime import Runtime
-from recomputed._step.saved import Kept, Saved
+from recomputed._step.saved import Kept, Saved, is_borrowed
 
 _CAST = describe(torch.ops.aten._to_copy.default)
 _MUSTS = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.MUST_CPU_OFFLOAD)
-
-#: Storages over memory that NumPy owns. Evicting one frees nothing, and NumPy may write it at any time.
-borrowed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,41 +83,10 @@ class Step:
         #: Whether a policy or a region has a say in it, for which it has to be recorded.
         self._is_steered = policy is not None
         #: Set if it began by coasting.
-        self.coast = None if self._is_steered else self._find_coast()
+        self.coast = None if self._is_steered else Coast.begin(self)
         self.is_coasting = self.coast is not None
 
     # Coasting
-
-    def _find_coast(self) -> Coast | None:
-        books, limit_bytes = self.books, self.limit_bytes
-        if books.held or books.shared or books.in_tier:
-            return None
-        allowed_bytes = allowance_bytes(limit_bytes, self.runtime.store.capacity_bytes)
-        route = self.runtime.headroom.route(allowed_bytes)
-        return route and Coast(self, route, allowed_bytes)
-
-    def pack_loosely(self, tensor: torch.Tensor) -> Loose | Saved | Kept:
-        coast, runtime = self.coast, self.runtime
-        assert coast is not None
-        runtime.activity += 1
-        if runtime.listeners.failures:
-            runtime.listeners.raise_failure()
-        if coast.has_room():
-            if not _torch.is_ordinary(tensor) or tensor.device != self.tape.torch_device:
-                return Kept(tensor)
-            if is_parameter(tensor):
-                return Kept(tensor, views_a_weight=_torch.base_or_self(tensor).is_leaf)
-            if self._is_borrowed(tensor):
-                return Kept(tensor)
-            if (hold := coast.hold(tensor.untyped_storage())) is not None:
-                return Loose(self, hold, tensor)
-        self.stop_coasting()
-        return self.pack(tensor)
-
-    def before_loose_unpack(self) -> None:
-        self._begin_unpack()
-        if self.is_coasting and self.coast is not None and not self.coast.has_room():
-            self.stop_coasting()
 
     def run_loosely(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.books.streams.active:
@@ -149,7 +114,7 @@ class Step:
         if runtime.listeners.failures:
             runtime.listeners.raise_failure()
         cell = self.tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
-        if cell is None or cell.value.state is PARAMETER or self._is_borrowed(tensor):
+        if cell is None or cell.value.state is PARAMETER or is_borrowed(tensor):
             if self.ledger.monitor is not None:
                 runtime.run(self.ledger.look)
             is_weight = cell is not None and cell.value.state is PARAMETER
@@ -164,13 +129,6 @@ class Step:
             if self._policy is not None and value.policy not in _MUSTS:
                 value.policy = self._ask_policy(self._policy, value, tensor) or value.policy
         return runtime.run(self._pack, cell, tensor)
-
-    @staticmethod
-    def _is_borrowed(tensor: torch.Tensor) -> bool:
-        if not tensor.requires_grad and tensor.__dict__:  # A quantized weight.
-            return True
-        storage = tensor.untyped_storage()
-        return not storage.resizable() and storage in borrowed_storages
 
     @staticmethod
     def _ask_policy(policy: Policy, value: Value, tensor: torch.Tensor) -> CheckpointPolicy | None:
@@ -240,13 +198,13 @@ class Step:
     # Backward
 
     def unpack(self, saved: Saved) -> torch.Tensor:
-        runtime, caller = self.runtime, self._begin_unpack()
+        runtime, caller = self.runtime, self.begin_unpack()
         if caller is not None and runtime.run(self._sets_global_random_state, saved):
             node, keeps_graph = _torch.running_node(), _torch.backward_keeps_graph()
             return caller.call(functools.partial(runtime.run, self._unpack, saved, node, keeps_graph))
         return runtime.run(self._unpack, saved, _torch.running_node(), None)
 
-    def _begin_unpack(self) -> Caller | None:
+    def begin_unpack(self) -> Caller | None:
         runtime = self.runtime
         runtime.activity += 1
         if self._abandoned or self.ledger is not runtime.ledger or runtime.is_inherited:

@@ -135,6 +135,25 @@ def made_on_a_stream_that_saves_nothing(p):
             reuse_freed_blocks()
 
 
+def made_on_a_stream_that_saves_nothing_while_coasting():
+    scheduler = scheduler_with(NBYTES * 3 // 2, host=MiB)
+    with SimulatedAccelerator(progress=0) as device, contextlib.closing(scheduler):
+        p = Program(device, scheduler)
+        for grows in [False] * 5 + [True]:
+            p.begin()
+            with scheduler:
+                with p.on(p.second):
+                    x = p.weight + 1
+                p.first.wait_on(p.second.record())
+                losses = [x.sin().sum()]
+                del x
+                if grows:
+                    losses += [p.pack_something(), p.pack_something()]
+                    with p.on(p.second), torch.no_grad():
+                        reuse_freed_blocks()
+            del losses
+
+
 @program(dropped=[aten.cos.default], side_stream=False)
 def prefetched_on_another_stream(p):
     with p.scheduler:

@@ -25,6 +25,13 @@ from tests.streams import moves, programs
 # What is skipped, in which function, what it returns instead, and what then fails.
 CALLS = [
     (Streams, "note_current", "run", None, programs.made_on_a_stream_that_saves_nothing),
+    (
+        Streams,
+        "note_current",
+        "run_loosely",
+        None,
+        programs.made_on_a_stream_that_saves_nothing_while_coasting,
+    ),
     (Streams, "note_current", "look", None, programs.made_by_opaque_code_on_another_stream),
     (Streams, "note_current", "end_recording", None, programs.handle_replayed_on_another_stream),
     (
