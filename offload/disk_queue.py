@@ -65,7 +65,8 @@ class DiskQueue:
         self._tickets = itertools.count()
         self._awake = self._gathering = False
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_is_for_a_read: bool | None = None
+        #: The direction and the priority of the request that the timer is set for.
+        self._timed: tuple[bool, float] | None = None
         self._closing = False
         self._closed = threading.Event()
 
@@ -122,15 +123,15 @@ class DiskQueue:
             self._loop.call_soon_threadsafe(self._drain)
 
     def _wake_unless_paced(self) -> None:
-        """Requests that only lengthen the lane that the loop sleeps for are found when its timer fires."""
-        directions = {request.is_read for _, _, request in self._inbox.copy()}
-        if directions != {self._timer_is_for_a_read}:
+        """Requests that queue behind the one that the loop sleeps for are found when its timer fires."""
+        timed = self._timed
+        if timed is None or any(r.is_read != timed[0] or p < timed[1] for p, _, r in self._inbox.copy()):
             self._wake()
 
     def _drain(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-            self._timer = self._timer_is_for_a_read = None
+            self._timer = self._timed = None
         self._awake = True
         turn_ends = time.perf_counter() + _TURN_SECONDS
         while not self._closing:
@@ -144,7 +145,8 @@ class DiskQueue:
                     continue
                 if request is not None:
                     self._timer = self._loop.call_later(due - now + self._patience(request), self._drain)
-                    self._timer_is_for_a_read = request.is_read
+                    heap = (self.reads if request.is_read else self.writes).heap
+                    self._timed = (request.is_read, heap[0][0]) if heap and heap[0][2] is request else None
                 return
             if now > turn_ends:
                 self._loop.call_soon(self._drain)

@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         PLAIN: Plain(),
         "torch checkpoint": PartlyCheckpointed(full=size.layers),
         SELECTIVE: PartlyCheckpointed(selective=size.layers),
-        "scheduler, with room for everything": Scheduled({"activations": "1GiB"}),
+        "scheduler, with room to spare": Scheduled({"activations": "1GiB"}),
+        "scheduler, with just enough room": Scheduled({"activations": workload.saved_bytes() * 5 // 4}),
         "scheduler, at half the saved bytes": Scheduled({"activations": workload.saved_bytes() // 2}),
     }
     trials = {name: run_trial(build, method, method.settling_steps + 1) for name, method in methods.items()}

@@ -69,16 +69,15 @@ def measure(tiny: bool, rounds: int) -> tuple[float, dict[str, Outcome]]:
     wait_seconds = statistics.median(workload.timed(workload.forward)[1] for _ in range(7))
     with contextlib.ExitStack() as stack:
 
-        def scheduler(choice: CheckpointPolicy | None) -> RecomputeScheduler:
-            policy = None if choice is None else lambda saved: choice
-            made = RecomputeScheduler(MemoryBudget(activations="1GiB"), policy=policy)
+        def scheduler(choice: CheckpointPolicy) -> RecomputeScheduler:
+            made = RecomputeScheduler(MemoryBudget(activations="1GiB"), policy=lambda saved: choice)
             return stack.enter_context(contextlib.closing(made))
 
         stage = partial(Stage, workload, wait_seconds)
         stages = {
             PLAIN: stage(),
             CONTROL: stage(),
-            KEPT: stage(scheduler(None)),
+            KEPT: stage(scheduler(CheckpointPolicy.PREFER_SAVE)),
             ON_DEMAND: stage(scheduler(CheckpointPolicy.PREFER_RECOMPUTE)),
             PREFETCHED: stage(scheduler(CheckpointPolicy.PREFER_RECOMPUTE), prefetch=True),
         }

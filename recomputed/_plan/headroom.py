@@ -7,27 +7,39 @@ limit, plus what the tiers hold, and the other half is there for a step that tur
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import NamedTuple
 
 from recomputed._ledger.values import Note
+from recomputed._plan.learner import was_cached
 
 _UNDROPPABLE_SHARE = 0.5
 _STEADY_STEPS = 3
 
 
+class Save(NamedTuple):
+    """Autograd saves a storage that it does not hold yet."""
+
+    tick: int
+    #: The number of autograd's next node.
+    node: int
+    note: Note
+
+
 class Route(NamedTuple):
     """What a recorded step saved."""
 
-    #: One for each storage, in the order of saving.
-    notes: list[Note]
+    saves: list[Save]
     #: The most that was saved at once, whether or not the program held it too.
     saved_bytes: int
     #: The most that the ledger held.
     peak_bytes: int
+    #: Ops that read an unrecorded copy from autocast's cache cannot be replayed, however late they come.
+    caches_weights: bool
 
-
-def allowance_bytes(limit_bytes: int, tier_bytes: int) -> int:
-    return min(limit_bytes, int(limit_bytes * _UNDROPPABLE_SHARE) + tier_bytes)
+    def allowance_bytes(self, limit_bytes: int, tier_bytes: int) -> int:
+        undroppable_bytes = 0 if self.caches_weights else int(limit_bytes * _UNDROPPABLE_SHARE)
+        return min(limit_bytes, undroppable_bytes + tier_bytes)
 
 
 class Headroom:
@@ -37,25 +49,30 @@ class Headroom:
         self._steady_steps = 0
         self._patience = _STEADY_STEPS
 
-    def learn(self, notes: list[Note], peak_bytes: int, *, was_steady: bool) -> None:
-        """Take a step that was recorded, whole or in part."""
-        saved = sorted((n for n in notes if n.saved_from is not None), key=lambda n: n.saved_from or 0)
-        route = Route(saved, _most_saved_bytes(saved), peak_bytes)
-        self._most_bytes = max(self._most_bytes, route.saved_bytes)
-        self._route = route if was_steady else None
+    def learn(self, notes: list[Note], repeats: list[Save], peak_bytes: int, *, was_steady: bool) -> None:
+        """Take a step that was recorded, whole or in part. `repeats` are the saves after a note's first."""
+        saves = [Save(note.saved_from, note.node, note) for note in notes if note.saved_from is not None]
+        saved_bytes = _most_saved_bytes(saves)
+        self._most_bytes = max(self._most_bytes, saved_bytes)
         self._steady_steps = self._steady_steps + 1 if was_steady else 0
+        self._route = None
+        if was_steady:
+            saves = sorted(saves + repeats, key=operator.attrgetter("tick"))
+            self._route = Route(saves, saved_bytes, peak_bytes, any(map(was_cached, notes)))
 
     def note_surprise(self) -> None:
         self._route, self._steady_steps = None, 0
         self._patience *= 2
 
-    def route(self, allowed_bytes: int) -> Route | None:
-        """The route to coast along, if no step so far has saved more than is allowed."""
-        may_coast = self._steady_steps >= self._patience and 0 < self._most_bytes <= allowed_bytes
-        return self._route if may_coast else None
+    def route(self, limit_bytes: int, tier_bytes: int) -> Route | None:
+        """The route to coast along, if no step so far has saved more than it allows."""
+        route = self._route
+        if route is None or self._steady_steps < self._patience:
+            return None
+        return route if 0 < self._most_bytes <= route.allowance_bytes(limit_bytes, tier_bytes) else None
 
 
-def _most_saved_bytes(saved: list[Note]) -> int:
-    changes = [(note.saved_from, note.nbytes) for note in saved]
-    changes += [(note.saved_until, -note.nbytes) for note in saved if note.saved_until is not None]
+def _most_saved_bytes(saves: list[Save]) -> int:
+    changes = [(tick, note.nbytes) for tick, _, note in saves]
+    changes += [(note.saved_until, -note.nbytes) for _, _, note in saves if note.saved_until is not None]
     return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)

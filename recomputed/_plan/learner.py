@@ -34,7 +34,7 @@ class Pattern:
     def __init__(self, notes: list[Note], ticks: int) -> None:
         self.notes = notes
         self.ticks = ticks
-        cached = [note for note in notes if _was_cached(note)]
+        cached = [note for note in notes if was_cached(note)]
         self.cached_bytes = sum(note.nbytes for note in cached)
         #: The part of that which the cache let go of before backward.
         self.released_bytes = sum(note.nbytes for note in cached if note.held_from is not None)
@@ -138,6 +138,11 @@ class Follower:
                 self._bytes_they_had += expected.nbytes
         return note
 
+    @property
+    def is_noting(self) -> bool:
+        """A block may hold a whole training loop, and its notes must not grow for ever."""
+        return self._count < _MOST_NOTES
+
     def lose_track(self) -> None:
         self.pattern = self._actions = self.predicted_peak_bytes = None
 
@@ -223,7 +228,7 @@ def make_trace(notes: list[Note], ticks: int) -> Trace:
     ops = tuple(TracedOp(notes[maker].seconds, notes[maker].inputs) for maker in positions)
     values = tuple(
         TracedValue(0, held_from=0)
-        if _was_cached(note)
+        if was_cached(note)
         else TracedValue(
             nbytes=note.nbytes,
             op=None if note.maker is None else positions[note.maker],
@@ -236,7 +241,7 @@ def make_trace(notes: list[Note], ticks: int) -> Trace:
     return Trace(ops, values, _seconds_at(notes, ticks))
 
 
-def _was_cached(note: Note) -> bool:
+def was_cached(note: Note) -> bool:
     """Whether autocast's cache held it through the forward. A plan then takes it as part of the weights."""
     return note.is_weight_copy and (note.held_from is None or note.held_from > note.saved_last + _BRIEF_TICKS)
 

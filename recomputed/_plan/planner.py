@@ -25,9 +25,9 @@ def make_plan(trace: Trace, activation_bytes: int, link: Link | None = None) -> 
     best: Plan | None = None
     for peak_bytes in _Descent(trace, profile, link).peaks():
         if peak_bytes <= activation_bytes:
-            return Plan(tuple(profile.actions), peak_bytes, profile.extra_seconds)
+            return Plan(profile.advice(), peak_bytes, profile.extra_seconds)
         if best is None or peak_bytes < best.peak_bytes:
-            best = Plan(tuple(profile.actions), peak_bytes, profile.extra_seconds)
+            best = Plan(profile.advice(), peak_bytes, profile.extra_seconds)
     assert best is not None
     return best
 

@@ -137,13 +137,15 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _same_bytes(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     """For the CPU, where `torch.equal` takes several times as long."""
-    start, stop = Geometry.of(copy).byte_range()
-    if (
-        tensor.untyped_storage().nbytes()
-        < int(tensor.storage_offset()) * tensor.element_size() + stop - start
-    ):
-        return start == stop
-    return start == stop or not _memcmp(tensor.data_ptr(), copy.data_ptr(), stop - start)
+    geometry = Geometry.of(tensor)
+    start, stop = geometry.byte_range()
+    # An assignment to `.data` can change all of these, and leaves the version alone.
+    if not copy.is_cpu or geometry[:3] != Geometry.of(copy)[:3]:
+        return False
+    if start == stop:
+        return True
+    is_there = stop <= tensor.untyped_storage().nbytes()
+    return is_there and not _memcmp(tensor.data_ptr(), copy.data_ptr(), stop - start)
 
 
 class HeldInput:

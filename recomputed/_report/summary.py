@@ -20,6 +20,8 @@ def summarize(step: Step) -> Report:
     saved = [note for note in step.follower.notes if note.saved_from is not None]
     predicted_bytes = step.follower.predicted_peak_bytes
     if step.coast is not None:
+        if step.is_coasting:
+            step.coast.count_released()
         saved += step.coast.notes()
         predicted_bytes = step.coast.predicted_peak_bytes() if step.is_coasting else None
     totals: collections.Counter[Action | None] = collections.Counter()

@@ -6,6 +6,7 @@ follow it, or when room runs short, the step hands them all to the ledger and re
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from recomputed import _torch
-from recomputed._ledger.values import Note
-from recomputed._plan.headroom import Route, allowance_bytes
+from recomputed._ledger.values import SHARED, Note
+from recomputed._plan.headroom import Route
 from recomputed._record.tape import is_parameter
 from recomputed._step.saved import Kept, Packed, Saved, check_version, is_borrowed
 
@@ -46,8 +47,7 @@ class Loose:
     def unpack(self) -> torch.Tensor:
         step = self._step
         step.begin_unpack()
-        if step.is_coasting and step.coast and not step.coast.has_room():
-            step.stop_coasting()
+        step.check_coast()
         view = self._hold.views[self._position]
         assert view is not None
         tensor = view if type(view) is torch.Tensor else view.unpack()  # type: ignore[union-attr]
@@ -58,20 +58,20 @@ class Loose:
 
 
 class Coast:
-    def __init__(self, step: Step, route: Route, allowed_bytes: int) -> None:
+    def __init__(self, step: Step, route: Route) -> None:
         self._tally, self._monitor = step.tally, step.ledger.monitor
         self._store = step.runtime.store
         self._route = route
-        self._allowed_bytes = allowed_bytes
+        self._allowed_bytes = route.allowance_bytes(step.limit_bytes, self._store.capacity_bytes)
         #: How much larger than on the route a storage may be.
-        self._slack = allowed_bytes / max(route.saved_bytes, 1)
+        self._slack = self._allowed_bytes / max(route.saved_bytes, 1)
         self._first_node = 0
         self._largest_bytes = 0
         self._saved_bytes = self._kept_bytes = 0
         # In the order of the route.
         self._holds: list[weakref.ref[_Hold]] = []
         self._sizes: list[int] = []
-        self._handed_over: set[int] = set()
+        self._handed_over: set[Note] = set()
         #: By `id` of the storage. While its hold lives, so does the storage.
         self._by_storage: dict[int, weakref.ref[_Hold]] = {}
         #: By `id` of the weak reference.
@@ -84,9 +84,8 @@ class Coast:
         books = step.books
         if books.held or books.shared or books.in_tier:
             return None
-        allowed_bytes = allowance_bytes(step.limit_bytes, books.store.capacity_bytes)
-        route = step.runtime.headroom.route(allowed_bytes)
-        return None if route is None else Coast(step, route, allowed_bytes)
+        route = step.runtime.headroom.route(step.limit_bytes, books.store.capacity_bytes)
+        return None if route is None else Coast(step, route)
 
     def pack(self, step: Step, tensor: torch.Tensor) -> Packed:
         step.runtime.activity += 1
@@ -108,14 +107,14 @@ class Coast:
     def _new_hold(self, storage: torch.UntypedStorage) -> _Hold | None:
         """`None` if the step has left the route."""
         position, nbytes, node = len(self._sizes), storage.nbytes(), _torch.next_node_number()
-        if position == len(self._route.notes):
+        if position == len(self._route.saves):
             return None
-        expected = self._route.notes[position]
+        expected = self._route.saves[position]
         if not position:
             self._first_node = node - expected.node
         if (
             node - self._first_node != expected.node
-            or nbytes > self._slack * expected.nbytes
+            or nbytes > self._slack * expected.note.nbytes
             or self._saved_bytes + nbytes > self._allowed_bytes
         ):
             return None
@@ -130,20 +129,25 @@ class Coast:
         return hold
 
     def has_room(self) -> bool:
-        """Take in what has been released, and see that the rest of the process has not grown too far."""
-        while self._released:
-            position = self._positions[id(self._released.pop())]
-            self._count(position, -self._sizes[position])
+        """Whether the rest of the process has left enough."""
+        if self._released:
+            self.count_released()
         monitor = self._monitor
         if monitor is None:
             return True
         monitor.look(0, self._largest_bytes)
         limit_bytes = monitor.room_bytes + self._saved_bytes
-        return self._saved_bytes <= allowance_bytes(limit_bytes, self._store.capacity_bytes)
+        return self._saved_bytes <= self._route.allowance_bytes(limit_bytes, self._store.capacity_bytes)
+
+    def count_released(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last.
+            while self._released:
+                position = self._positions[id(self._released.pop())]
+                self._count(position, -self._sizes[position])
 
     def _count(self, position: int, change: int) -> None:
         self._saved_bytes += change
-        if self._route.notes[position].fate is not None:
+        if self._route.saves[position].note.fate is not None:
             self._kept_bytes += change
             self._tally.peak_bytes = max(self._tally.peak_bytes, self._kept_bytes)
             self._tally.mark_level(self._kept_bytes)
@@ -154,13 +158,21 @@ class Coast:
 
     def hand_over(self, step: Step) -> None:
         for position, hold in self._live():
-            self._handed_over.add(position)
+            expected = self._route.saves[position].note
+            self._handed_over.add(expected)
             for i in range(len(hold.views)):
                 view = hold.views[i]
                 if type(view) is torch.Tensor:
                     view = hold.views[i] = step.pack(view)
                     if type(view) is Saved:
-                        view.cell.value.note.module = self._route.notes[position].module
+                        value = view.cell.value
+                        value.note.module = expected.module
+                        if (
+                            expected.is_weight_copy
+                            and value.state is SHARED
+                            and not value.note.is_weight_copy
+                        ):
+                            step.ledger.count_weight_copy(value)
 
     def give_up(self) -> None:
         for _, hold in self._live():
@@ -171,12 +183,9 @@ class Coast:
 
     def notes(self) -> list[Note]:
         """For the report: this step's sizes, under the route's names. The ledger has notes of its own."""
-        return [
-            dataclasses.replace(note, nbytes=nbytes)
-            for i, (note, nbytes) in enumerate(zip(self._route.notes, self._sizes, strict=False))
-            if i not in self._handed_over
-        ]
+        sizes = {save.note: nbytes for save, nbytes in zip(self._route.saves, self._sizes, strict=False)}
+        return [dataclasses.replace(n, nbytes=sizes[n]) for n in sizes if n not in self._handed_over]
 
     def predicted_peak_bytes(self) -> int:
-        on_route = sum(note.nbytes for note in self._route.notes[: len(self._sizes)])
+        on_route = sum(save.note.nbytes for save in self._route.saves[: len(self._sizes)])
         return self._route.peak_bytes * (sum(self._sizes) or 1) // (on_route or 1)

@@ -71,6 +71,7 @@ class _Work:
         self._queue = self._runtime.run(self._begin, scope)
 
     def _begin(self, scope: str | None) -> Queue:
+        self._step.check_coast()
         self._step.end_recording()
         self._step.ledger.look()
         queue = self._step.make_queue(scope)
@@ -102,6 +103,7 @@ class _Work:
         step = self._step
         if not step.is_valid or (on_worker and step.ledger.recording):
             return False
+        step.check_coast()
         if step.ledger.recording:
             step.end_recording()
         step.ledger.look()

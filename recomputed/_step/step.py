@@ -26,6 +26,7 @@ from recomputed._ledger.values import (
     copy_bytes,
     make_witness,
 )
+from recomputed._plan.headroom import Save
 from recomputed._record.modules import ModuleNames
 from recomputed._record.ops import Op, describe
 from recomputed._record.recorder import Recorder
@@ -74,6 +75,7 @@ class Step:
         #: Weights that a worker has read while the program ran, and may have been writing.
         self.read_in_background: set[Value] = set()
         self.scope_policy: CheckpointPolicy | None = None
+        self._saved_again: list[Save] = []
         self._policy = policy
         self._lookahead = lookahead
         self._module_names = ModuleNames()
@@ -92,6 +94,10 @@ class Step:
         if self.books.streams.active:
             self.books.streams.note_current()
         return self.recorder.call(op, args, kwargs, before_relief=self.stop_coasting)
+
+    def check_coast(self) -> None:
+        if self.is_coasting and self.coast is not None and not self.coast.has_room():
+            self.stop_coasting()
 
     def stop_coasting(self) -> None:
         if self.is_coasting and self.coast is not None:
@@ -150,6 +156,8 @@ class Step:
             self.saved_cells[cell] = None
             if value.note.saved_from is None:
                 value.note.saved_from, value.note.node = tally.clock, _torch.next_node_number()
+            elif self.follower.is_noting:
+                self._saved_again.append(Save(tally.clock, _torch.next_node_number(), value.note))
         value.note.saved_last = tally.clock
         self.books.add_save(cell)
         saved = Saved(self, cell, geometry, witness)
@@ -343,7 +351,7 @@ class Step:
 
     def end_block(self) -> None:
         if self.is_coasting and self.coast is not None:
-            self.coast.has_room()
+            self.coast.count_released()
             return
         try:
             self.end_recording()
@@ -375,7 +383,9 @@ class Step:
             runtime.run(self.end_block)
         repeated = coast is None and runtime.learner.learn(self.follower, tally.clock, tally.seconds("stall"))
         was_steady = repeated and not (tally.evicted or self._is_steered)
-        runtime.headroom.learn(self.follower.notes, tally.peak_bytes, was_steady=was_steady)
+        runtime.headroom.learn(
+            self.follower.notes, self._saved_again, tally.peak_bytes, was_steady=was_steady
+        )
 
 
 def _reads_only_a_parameter(value: Value) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import time
 import types
 
@@ -113,6 +114,17 @@ def test_work_that_waits_for_pacing_can_be_dropped(end):
         assert not transfer.done()
         transfer.cancel() if end == "cancel" else store.close()
         assert transfer.done() and transfer.started_at is None
+
+
+async def test_a_paced_read_does_not_wait_for_the_turn_of_a_less_urgent_one(monkeypatch):
+    with Store(CpuDevice(), disk_bytes=64 * MiB, disk_bandwidth=math.inf) as store:
+        large, small = offload_payload(store, 16 * MiB), offload_payload(store, 1)
+        await asyncio.gather(large.transfer, small.transfer)
+        monkeypatch.setattr(store._disk.queue, "_bandwidth", 32 * 1024)
+        late = store.start_reload(large, 10)
+        wait_until_idle(store)
+        await store.start_reload(small, 0)
+        assert not late.done()
 
 
 def test_each_direction_is_paced_on_its_own_and_what_is_due_shares_a_call(monkeypatch):

@@ -91,6 +91,18 @@ def test_a_write_that_changes_no_version(replaying):
     assert_as_plain(Block(), program, replaying)
 
 
+def test_a_region_that_empties_its_input_through_data():
+    def program(block, call):
+        def function(x):
+            y = block(x * 2)
+            x.data = x.data[:0]
+            return y
+
+        call(function, batch("cpu").detach()).sum().backward()
+
+    assert_as_plain(Block(), program)
+
+
 def test_an_inner_region_may_write_the_outer_ones_input(device, context):
     def program(block, call):
         def outer(x):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from recomputed import BudgetError, CheckpointError, RecomputeScheduler, checkpoint
+from recomputed import BudgetError, CheckpointError, MemoryBudget, RecomputeScheduler, checkpoint
 from recomputed._record.recorder import Recorder
 from tests.models import ConvNet, Decoder, EncoderDecoder, Stack, train
 from tests.scheduler.leftovers import assert_clean
@@ -56,7 +56,7 @@ def test_a_steady_step_with_room_is_not_recorded_and_reports_the_same(device, ki
         loss.backward()
 
     model = kind().to(device)
-    scheduler = settled(model, step)
+    scheduler = settled(model, step, disk="64MiB" if autocast else 0)
     recorded = scheduler.report()
     assert ops_recorded_in(model, step, scheduler) == 0
     report = scheduler.report()
@@ -67,6 +67,31 @@ def test_a_steady_step_with_room_is_not_recorded_and_reports_the_same(device, ki
     assert max(nbytes for _, nbytes in report.memory) == report.peak_activation_bytes
     assert report.memory[-1][1] == 0
     assert_clean(scheduler)
+
+
+def under_autocast(count):
+    def step(model):
+        with torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
+            loss = sum(model(ROWS // 4).float() for _ in range(count))
+            step.limit_bytes = step.scheduler and step.scheduler._steps.last.ledger.limit_bytes
+        loss.backward()
+
+    step.scheduler = None
+    return step
+
+
+def test_under_autocast_a_step_with_no_tier_is_recorded(model):
+    scheduler = settled(model, under_autocast(1))
+    assert ops_recorded_in(model, under_autocast(1), scheduler) > 0
+
+
+def test_the_weight_copies_in_autocasts_cache_count_after_a_hand_over(model):
+    scheduler = settled(model, under_autocast(1), disk="64MiB")
+    longer = under_autocast(2)
+    longer.scheduler = scheduler
+    outcome(model, longer, scheduler)
+    cached_bytes = sum(2 * layer[0].weight.numel() for layer in model.layers[1:])
+    assert longer.limit_bytes == scheduler.budget.activations - cached_bytes
 
 
 def test_under_total_too(model):
@@ -151,12 +176,14 @@ def test_a_graph_that_outlives_its_step_shares_the_budget_with_the_next(model):
     assert_clean(scheduler)
 
 
-def test_many_forwards_and_backwards_in_one_step(model):
+@pytest.mark.parametrize("kind", [Stack, ConvNet])
+def test_many_forwards_and_backwards_in_one_step(device, kind):
     def accumulate(model):
-        for _ in range(5):
-            model(ROWS).backward()
+        for _ in range(3):
+            model(16).backward()
 
-    scheduler = scheduler_with(3 * saved_bytes(model, train(ROWS)))
+    model = kind().to(device)
+    scheduler = scheduler_with(3 * saved_bytes(model, train(16)))
     assert_exact(model, accumulate, scheduler, SETTLING_STEPS)
     assert ops_recorded_in(model, accumulate, scheduler) == 0
 
@@ -173,6 +200,7 @@ def test_backward_after_the_block(model):
     with mock.patch.object(Recorder, "run", side_effect=AssertionError):
         for _ in range(2):
             assert_identical(outcome(model, step, contextlib.nullcontext()), expected)
+    assert scheduler.report().memory[-1][1] == 0
 
 
 def test_a_policy_is_always_asked(model):
@@ -223,6 +251,27 @@ def test_on_an_accelerator_a_hand_over_is_ordered_after_every_stream():
         scheduler = settled(model, train(ROWS), 1.2, host="64MiB")
         model.layers[3].register_forward_pre_hook(lambda *_: move_to(device, device.new_stream()))
         actual = outcome(model, forwards(4), scheduler)
+        assert scheduler.report().offloaded_bytes > 0
+    assert_identical(actual, expected)
+
+
+def test_a_prefetch_hands_over_when_memory_has_been_taken(monkeypatch):
+    monkeypatch.setattr("recomputed._budget.monitor._LOOK_EVERY_SECONDS", -1)
+
+    def step(model):
+        loss = model(1024)
+        taken = torch.ones(10 * MiB, dtype=torch.uint8)
+        scheduler.prefetch().wait()
+        del taken
+        loss.backward()
+
+    model = Stack(layers=16)
+    expected = outcome(model, train(1024), contextlib.nullcontext())
+    with SimulatedAccelerator(progress=0):
+        scheduler = RecomputeScheduler(MemoryBudget(total=18 * MiB, host="64MiB"))
+        assert_exact(model, train(1024), scheduler, SETTLING_STEPS + 1)
+        assert ops_recorded_in(model, train(1024), scheduler) == 0
+        actual = outcome(model, step, scheduler)
         assert scheduler.report().offloaded_bytes > 0
     assert_identical(actual, expected)
 

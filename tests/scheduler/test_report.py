@@ -133,3 +133,15 @@ def test_other_lengths_reuse_what_was_learned():
         report = assert_exact(model, train(rows), scheduler)
         assert report.predicted_peak_bytes is not None
         assert report.peak_activation_bytes <= 8 * TENSOR
+
+
+def test_what_the_program_no_longer_holds_is_kept_if_there_is_room():
+    model, scheduler, held = Stack(), scheduler_with(), []
+    for layer in model.modules():
+        layer.register_forward_hook(lambda module, inputs, output: held.append(output) if holds else None)
+    for holds in (True, True, False):  # noqa: B007
+        with scheduler:
+            model().backward()
+        held.clear()
+    report = scheduler.report()
+    assert report.kept_bytes > report.shared_bytes == report.recomputed_bytes == 0
