@@ -24,10 +24,12 @@ class Prefetch:
         self._job = self._work.start_in_background() if self._work else None
 
     def wait(self) -> None:
-        """Do the replays that need this thread, and return when all that fits is back."""
+        """Do the remaining replays on this thread, and return when all that fits is back."""
         work, self._work = self._work, None
         if work is not None:
             if self._job is not None:
+                # The worker would need a thread pool and a malloc arena of its own, and this thread is free.
+                work.stop()
                 self._job.result()
             self._listeners.raise_failure()
             while work.replay_next():
