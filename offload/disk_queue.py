@@ -145,7 +145,7 @@ class DiskQueue:
                     continue
                 if request is not None:
                     self._timer = self._loop.call_later(due - now + self._patience(request), self._drain)
-                    heap = (self.reads if request.is_read else self.writes).heap
+                    heap = self._lane_of(request).heap
                     self._timed = (request.is_read, heap[0][0]) if heap and heap[0][2] is request else None
                 return
             if now > turn_ends:
@@ -157,7 +157,10 @@ class DiskQueue:
     def _sort_inbox(self) -> None:
         while self._inbox:
             item = self._inbox.popleft()
-            heapq.heappush((self.reads if item[2].is_read else self.writes).heap, item)
+            heapq.heappush(self._lane_of(item[2]).heap, item)
+
+    def _lane_of(self, request: Request) -> Lane:
+        return self.reads if request.is_read else self.writes
 
     def _choose(self) -> tuple[Request | None, float]:
         """The next request, and when pacing lets it start."""
@@ -180,13 +183,12 @@ class DiskQueue:
         # A request pays before it starts, so that the rate holds from the first byte on.
         if self._bandwidth is None or (request.after is not None and request.after.error is not None):
             return 0.0
-        lane = self.reads if request.is_read else self.writes
-        return max(lane.paid_until, request.queued_at) + request.nbytes / self._bandwidth
+        return max(self._lane_of(request).paid_until, request.queued_at) + request.nbytes / self._bandwidth
 
     def _patience(self, first: Request) -> float:
         if self._bandwidth is None or self._someone_waits:
             return 0.0
-        heap = (self.reads if first.is_read else self.writes).heap[:MAX_RANGES]
+        heap = self._lane_of(first).heap[:MAX_RANGES]
         behind_bytes = sum(other.nbytes for _, _, other in heap if other is not first and _is_ready(other))
         return min(behind_bytes / self._bandwidth, _PACED_BATCH_SECONDS)
 
@@ -200,7 +202,7 @@ class DiskQueue:
         elif first.after is not None and first.after.error is not None:
             first.finish(f"there is nothing to reload: {first.after.error}")
         else:
-            lane = self.reads if first.is_read else self.writes
+            lane = self._lane_of(first)
             lane.paid_until = due
             self._run(lane, self._with_neighbours(lane, first))
 

@@ -51,12 +51,12 @@ class Headroom:
 
     def learn(self, notes: list[Note], repeats: list[Save], peak_bytes: int, *, was_steady: bool) -> None:
         """Take a step that was recorded, whole or in part. `repeats` are the saves after a note's first."""
-        saves = [Save(note.saved_from, note.node, note) for note in notes if note.saved_from is not None]
-        saved_bytes = _most_saved_bytes(saves)
+        saved_bytes = _most_saved_bytes(notes)
         self._most_bytes = max(self._most_bytes, saved_bytes)
         self._steady_steps = self._steady_steps + 1 if was_steady else 0
         self._route = None
         if was_steady:
+            saves = [Save(note.saved_from, note.node, note) for note in notes if note.saved_from is not None]
             saves = sorted(saves + repeats, key=operator.attrgetter("tick"))
             self._route = Route(saves, saved_bytes, peak_bytes, any(map(was_cached, notes)))
 
@@ -72,7 +72,11 @@ class Headroom:
         return route if 0 < self._most_bytes <= route.allowance_bytes(limit_bytes, tier_bytes) else None
 
 
-def _most_saved_bytes(saves: list[Save]) -> int:
-    changes = [(tick, note.nbytes) for tick, _, note in saves]
-    changes += [(note.saved_until, -note.nbytes) for _, _, note in saves if note.saved_until is not None]
+def _most_saved_bytes(notes: list[Note]) -> int:
+    changes = []
+    for note in notes:
+        if note.saved_from is not None:
+            changes.append((note.saved_from, note.nbytes))
+            if note.saved_until is not None:
+                changes.append((note.saved_until, -note.nbytes))
     return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)

@@ -7,6 +7,7 @@ more memory never gives a slower plan.
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 from collections.abc import Iterator
 
@@ -24,12 +25,17 @@ def make_plan(trace: Trace, activation_bytes: int, link: Link | None = None) -> 
     profile = Profile(trace)
     best: Plan | None = None
     for peak_bytes in _Descent(trace, profile, link).peaks():
-        if peak_bytes <= activation_bytes:
-            return Plan(profile.advice(), peak_bytes, profile.extra_seconds)
         if best is None or peak_bytes < best.peak_bytes:
-            best = Plan(profile.advice(), peak_bytes, profile.extra_seconds)
+            best = Plan(tuple(profile.actions), peak_bytes, profile.extra_seconds)
+        if peak_bytes <= activation_bytes:
+            break
     assert best is not None
-    return best
+    # A saved value that the program held is no source for replays, but is kept if a step lets it go.
+    actions = tuple(
+        Action.KEEP if value.held_from is None and value.saved_until is not None else action
+        for value, action in zip(trace.values, best.actions, strict=True)
+    )
+    return dataclasses.replace(best, actions=actions)
 
 
 class _Descent:

@@ -51,13 +51,6 @@ class Profile:
             if self.actions[index] is Action.KEEP:
                 self._place(index)
 
-    def advice(self) -> tuple[Action, ...]:
-        """A saved value that the program held is no source for replays, but is kept if a step lets it go."""
-        return tuple(
-            Action.KEEP if value.held_from is None and value.saved_until is not None else action
-            for value, action in zip(self._trace.values, self.actions, strict=True)
-        )
-
     def bytes_at_each_tick(self) -> list[int]:
         return list(itertools.accumulate(self._changes))
 

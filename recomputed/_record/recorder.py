@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -132,24 +131,19 @@ class Recorder:
         self._finish(recipe, draw, stopwatch, args, [target])
         return result
 
-    def call(
-        self,
-        op: Op,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        before_relief: Callable[[], None] | None = None,
-    ) -> Any:
+    def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the op with no record of it, evicting if the device runs out of memory."""
         while True:
             try:
-                if op.is_random and self._device.is_accelerator:
-                    return self._call_drawing(op, args, kwargs)[0]
-                return op.call(*args, **kwargs)
+                return self.call_once(op, args, kwargs)
             except torch.OutOfMemoryError:
-                if before_relief is not None:
-                    before_relief()
-                if not self._relieve(op):
+                if not self.relieve(op):
                     raise
+
+    def call_once(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_random and self._device.is_accelerator:
+            return self._call_drawing(op, args, kwargs)[0]
+        return op.call(*args, **kwargs)
 
     def _call_watched(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -162,7 +156,7 @@ class Recorder:
                 else:
                     result, draw = op.call(*args, **kwargs), None
             except torch.OutOfMemoryError:
-                if not self._relieve(op):
+                if not self.relieve(op):
                     raise
             else:
                 if stopwatch is not None:
@@ -173,7 +167,7 @@ class Recorder:
         generator = op.argument("generator", args, kwargs) or self._device.default_generator()
         return watch_draw(generator, functools.partial(op.call, *args, **kwargs))
 
-    def _relieve(self, op: Op) -> bool:
+    def relieve(self, op: Op) -> bool:
         """Evict, so that the op can be tried again. One with side effects may have got half way."""
         repeatable = not op.is_foreign and (op.is_in_place or not op.written)
         return repeatable and self._tape.runtime.run(self._tape.ledger.relieve)

@@ -80,6 +80,7 @@ class Active:
         self.is_over = False
 
     def end(self) -> None:
+        """As a backward's callback, this bound method is also what keeps the use alive until then."""
         self.session.clear()
 
 

@@ -20,10 +20,12 @@ def summarize(step: Step) -> Report:
     saved = [note for note in step.follower.notes if note.saved_from is not None]
     predicted_bytes = step.follower.predicted_peak_bytes
     if step.coast is not None:
-        if step.is_coasting:
-            step.coast.count_released()
+        step.coast.count_released()
         saved += step.coast.notes()
-        predicted_bytes = step.coast.predicted_peak_bytes() if step.is_coasting else None
+        predicted_bytes = step.coast.predicted_peak_bytes()
+    elif step.past_coast is not None:
+        saved += step.past_coast.notes()
+        predicted_bytes = None
     totals: collections.Counter[Action | None] = collections.Counter()
     by_module: dict[str, collections.Counter[Action | None]] = collections.defaultdict(collections.Counter)
     for note in saved:

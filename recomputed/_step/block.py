@@ -79,7 +79,7 @@ class Block:
             step = self.step_for(tensor)
         if step is None:
             return Kept(tensor)
-        return step.coast.pack(step, tensor) if step.is_coasting and step.coast else step.pack(tensor)
+        return step.pack(tensor) if step.coast is None else step.coast.pack(step, tensor)
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False
@@ -106,7 +106,7 @@ class Block:
                 f"An op ran out of memory under total={format_bytes(monitor.total_bytes)}, with nothing left "
                 f"to evict for it. Raise total, shrink the batch, or set activations lower. ({error})"
             ) from error
-        if isinstance(error, BudgetError) and self.step is not None and self.step.coast is not None:
+        if isinstance(error, BudgetError) and self.step is not None and self.step.past_coast is not None:
             error.add_note(
                 "The steps before this one had room to spare, so its start was not recorded, and could not "
                 "be recomputed. If you run it again, all of it will be recorded."

@@ -88,7 +88,10 @@ class Coast:
         return None if route is None else Coast(step, route)
 
     def pack(self, step: Step, tensor: torch.Tensor) -> Packed:
-        step.runtime.activity += 1
+        runtime = step.runtime
+        runtime.activity += 1
+        if runtime.listeners.failures:
+            runtime.listeners.raise_failure()
         if self.has_room():
             if not _torch.is_ordinary(tensor) or tensor.device != step.tape.torch_device:
                 return Kept(tensor)

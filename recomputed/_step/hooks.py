@@ -66,7 +66,7 @@ class ThreadHooks(_torch.DispatchMode):
                     break
         if step is None or op.wraps_memory:
             return op.call(*args, **kwargs)
-        if step.is_coasting:
+        if step.coast is not None:
             return step.run_loosely(op, args, kwargs)
         return step.recorder.run(op, args, kwargs)
 
@@ -76,7 +76,7 @@ class ThreadHooks(_torch.DispatchMode):
         block = self.blocks.get(None) or self.current_block()
         if block is None:
             return Kept(tensor) if self._outer_hooks is None else Hooked(tensor, self._outer_hooks)
-        if is_apply(sys._getframe().f_back) and block.step is not None and not block.step.is_coasting:
+        if is_apply(sys._getframe().f_back) and block.step is not None and block.step.coast is None:
             block.step.recorder.note_saved_by_function(tensor)
         packed = block.pack(tensor)
         if type(packed) is Kept and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):

@@ -84,27 +84,35 @@ class Step:
         self._abandoned = False
         #: Whether a policy or a region has a say in it, for which it has to be recorded.
         self._is_steered = policy is not None
-        #: Set if it began by coasting.
+        #: Set for as long as it coasts.
         self.coast = None if self._is_steered else Coast.begin(self)
-        self.is_coasting = self.coast is not None
+        #: Set if it began by coasting, and has handed over since.
+        self.past_coast: Coast | None = None
 
     # Coasting
 
     def run_loosely(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.books.streams.active:
             self.books.streams.note_current()
-        return self.recorder.call(op, args, kwargs, before_relief=self.stop_coasting)
+        try:
+            return self.recorder.call_once(op, args, kwargs) if op.is_random else op.call(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            self.stop_coasting()
+            if not self.recorder.relieve(op):
+                raise
+        return self.recorder.call(op, args, kwargs)
 
     def check_coast(self) -> None:
-        if self.is_coasting and self.coast is not None and not self.coast.has_room():
+        if self.coast is not None and not self.coast.has_room():
             self.stop_coasting()
 
     def stop_coasting(self) -> None:
-        if self.is_coasting and self.coast is not None:
-            self.is_coasting = False
+        coast = self.coast
+        if coast is not None:
+            self.past_coast, self.coast = coast, None
             self.runtime.headroom.note_surprise()
             self.follower.lose_track()
-            self.runtime.run(self.ledger.admit_together, functools.partial(self.coast.hand_over, self))
+            self.runtime.run(self.ledger.admit_together, functools.partial(coast.hand_over, self))
 
     def steer(self) -> None:
         self._is_steered = True
@@ -350,7 +358,7 @@ class Step:
         self.ledger.end_recording()
 
     def end_block(self) -> None:
-        if self.is_coasting and self.coast is not None:
+        if self.coast is not None:
             self.coast.count_released()
             return
         try:
@@ -366,22 +374,23 @@ class Step:
             for cell in self.saved_cells:
                 self.books.remove_saves(cell.value, cell.value.saves)
             self.ledger.drop_unused_anchors()
-        if self.coast is not None:
-            self.is_coasting = False
-            self.coast.give_up()
+        self.past_coast, self.coast = self.coast or self.past_coast, None
+        if self.past_coast is not None:
+            self.past_coast.give_up()
         self.saved_cells.clear()
         self.tape.cells.clear()
         self._leave_backward()
 
     def pass_on(self) -> None:
         """Teach the steps to come. Call it when the next begins, as backward may follow the block."""
-        runtime, tally, coast = self.runtime, self.tally, self.coast
-        if self.is_coasting and coast is not None:
-            if coast.is_empty:
+        runtime, tally = self.runtime, self.tally
+        if self.coast is not None:
+            if self.coast.is_empty:
                 return
             self.stop_coasting()
             runtime.run(self.end_block)
-        repeated = coast is None and runtime.learner.learn(self.follower, tally.clock, tally.seconds("stall"))
+        is_whole = self.past_coast is None
+        repeated = is_whole and runtime.learner.learn(self.follower, tally.clock, tally.seconds("stall"))
         was_steady = repeated and not (tally.evicted or self._is_steered)
         runtime.headroom.learn(
             self.follower.notes, self._saved_again, tally.peak_bytes, was_steady=was_steady

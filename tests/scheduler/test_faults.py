@@ -185,7 +185,9 @@ def offload_matmuls(saved):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("activations", "policy"), [("100KiB", offload_matmuls), ("1GiB", None)])
+@pytest.mark.parametrize(
+    ("activations", "policy"), [("100KiB", offload_matmuls), ("100KiB", None), ("1GiB", None)]
+)
 def test_ctrl_c_at_every_call_site(activations, policy):
     model = Decoder(layers=1)
     scheduler = scheduler_with(activations, disk="1GiB", policy=policy)
