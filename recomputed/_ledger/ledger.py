@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 UNLIMITED = sys.maxsize
 #: The host time that a round trip costs, whatever its size.
-TRANSFER_SECONDS = 2e-4
+TRANSFER_SECONDS = 4e-4
 # The program lets go of most values within a few ops. The rest are looked at less often, as are
 # those that have outlived the forward.
 _RECENT = 8
@@ -65,6 +65,8 @@ class Ledger:
         #: The plan's action for each note of this step, while the step follows its trace.
         self.actions: tuple[Action, ...] | None = None
         self.plan_is_tight = False
+        #: The ticks of a note's first and last unpack, where an earlier step has shown them.
+        self.expected_uses: Callable[[Note], tuple[float, float] | None] = lambda note: None
         #: Whether the program may be writing values that recipes depend on.
         self.recording = False
         self.tier_fell_short = False
@@ -313,7 +315,7 @@ class Ledger:
             # The host runs ahead, so it has not seen this copy end. The plan has timed it to be over by now.
             books.finish_offload(next(iter(books.leaving)))
             return True
-        choice = books.victims.choose(self._waiting_price, self._ceiling_bytes())
+        choice = books.victims.choose(self._waiting_price, self._ticks_to_use, self._ceiling_bytes())
         if books.leaving:
             oldest = next(iter(books.leaving))
             if choice is None or choice[1].rank or choice[1].seconds_per_byte >= self._wire_price(oldest):
@@ -332,7 +334,9 @@ class Ledger:
             books.used_bytes - books.leaving_bytes > threshold
             and books.leaving_bytes < self.limit_bytes - threshold
             and self._tiers_can_take(self.largest_bytes)
-            and (choice := books.victims.choose(self._hidden_price, self._ceiling_bytes()))
+            and (
+                choice := books.victims.choose(self._hidden_price, self._ticks_to_use, self._ceiling_bytes())
+            )
         ):
             value, offer = choice
             if offer.rank:
@@ -437,6 +441,10 @@ class Ledger:
     def _hidden_price(self, value: Value) -> float:
         hidden = self.books.store.busy_seconds_per_byte + TRANSFER_SECONDS / max(value.nbytes, 1)
         return hidden if self._waiting_price(value) < math.inf else math.inf
+
+    def _ticks_to_use(self, value: Value) -> float:
+        uses, now = self.expected_uses(value.note), self.books.tally.clock
+        return math.inf if uses is None else max(uses[uses[0] < now] - now, 0)
 
     def _watch(self, monitor: Monitor) -> None:
         monitor.look(self.books.measured_bytes, self.largest_bytes)

@@ -1,8 +1,8 @@
-"""Picks what to evict: the value that costs least per byte to get back.
+"""Picks what to evict: the value that costs least per byte to get back, and is not wanted back soon.
 
 A drop is priced by its whole chain of replays, back to values on hand, as in Dynamic Tensor
-Rematerialization. Prices rise as ancestors go, so the heap holds lower bounds, and a price is checked again
-when it comes up.
+Rematerialization. Prices rise as ancestors go and as a use draws near, so the heap holds lower bounds, and a
+price is checked again when it comes up.
 """
 
 from __future__ import annotations
@@ -34,6 +34,9 @@ class Offer(NamedTuple):
     seconds_per_byte: float
     way: Way
 
+    def standing(self, ticks_to_use: float) -> tuple[int, float]:
+        return self.rank, self.seconds_per_byte * (1 + _NEAR_TICKS / (ticks_to_use + 0.25))
+
 
 _ORDINARY, _AGAINST_POLICY, _COSTS_RECIPES = range(3)
 _SAVES = (Policy.MUST_SAVE, Policy.PREFER_SAVE)
@@ -41,6 +44,10 @@ _OFFLOADS = (Policy.MUST_CPU_OFFLOAD, Policy.PREFER_CPU_OFFLOAD)
 
 #: The seconds per byte of sending a value through the link, or infinity if the tiers have no room.
 LinkPrice = Callable[[Value], float]
+#: The ticks until backward wants a value, or infinity if that is not known.
+Distance = Callable[[Value], float]
+# A value that is wanted within this many ticks is away too briefly to be worth its price, which doubles.
+_NEAR_TICKS = 64
 
 
 class Victims:
@@ -62,30 +69,32 @@ class Victims:
             self._heap, self._stuck = [], []
             self._unpriced = [value for value in listed if self._still_here(value)]
 
-    def choose(self, link_price: LinkPrice, ceiling_bytes: int) -> tuple[Value, Offer] | None:
+    def choose(
+        self, link_price: LinkPrice, distance: Distance, ceiling_bytes: int
+    ) -> tuple[Value, Offer] | None:
         """The best victim. It is off the list: `add` it again if it is spared."""
-        choice = self._choose(link_price, ceiling_bytes, gently=True)
+        choice = self._choose(link_price, distance, ceiling_bytes, gently=True)
         if choice is None:
             self._unpriced += self._stuck
             self._stuck = []
-            choice = self._choose(link_price, ceiling_bytes, gently=False)
+            choice = self._choose(link_price, distance, ceiling_bytes, gently=False)
         return choice
 
     def _choose(
-        self, link_price: LinkPrice, ceiling_bytes: int, *, gently: bool
+        self, link_price: LinkPrice, distance: Distance, ceiling_bytes: int, *, gently: bool
     ) -> tuple[Value, Offer] | None:
         unpriced, self._unpriced = self._unpriced, []
         for value in unpriced:
             if self._is_free_to_go(value, gently):
-                self._push(value, _best_offer(value, link_price, None))
+                self._push(value, _best_offer(value, link_price, None), distance(value))
         heap = self._heap
         while heap:
             value = heapq.heappop(heap)[-1]
             if not self._is_free_to_go(value, gently):
                 continue
-            offer = _best_offer(value, link_price, None)
-            if offer is not None and heap and offer[:2] > heap[0][:2]:
-                self._push(value, offer)
+            offer, ticks = _best_offer(value, link_price, None), distance(value)
+            if offer is not None and heap and offer.standing(ticks) > heap[0][:2]:
+                self._push(value, offer, ticks)
                 continue
             if offer is not None and offer.way is Way.DROP:
                 # Whether the rebuild would fit takes longer to find out, so only the winner is asked.
@@ -99,12 +108,12 @@ class Victims:
                 return value, offer
         return None
 
-    def _push(self, value: Value, offer: Offer | None) -> None:
+    def _push(self, value: Value, offer: Offer | None, ticks: float) -> None:
         if offer is None:
             self._stuck.append(value)
         else:
             # Among equals the oldest goes first, as backward needs it last.
-            entry = (offer.rank, offer.seconds_per_byte, value.note.index, next(self._serial), value)
+            entry = (*offer.standing(ticks), value.note.index, next(self._serial), value)
             heapq.heappush(self._heap, entry)
 
     def _is_free_to_go(self, value: Value, gently: bool) -> bool:

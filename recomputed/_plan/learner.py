@@ -25,6 +25,7 @@ _BRIEF_TICKS = 4
 _STRETCH = 1.25
 # Beyond this share of a step spent waiting, the link is trusted with less.
 _STALL_SHARE = 0.02
+_TRUST_STEP = 0.8
 _LEAST_TRUST = 0.2
 
 
@@ -44,6 +45,8 @@ class Pattern:
         self._link: Link | None = None
         self._trace: Trace | None = None
         self._plans: dict[int, Plan] = {}
+        #: By limit, what a plan that trusts the link with less would add to the step.
+        self._caution_seconds: dict[int, float] = {}
 
     def matches(self, notes: list[Note], ticks: int) -> bool:
         return (
@@ -63,37 +66,56 @@ class Pattern:
         self.timed_steps += 1
         self._forget_plans()
 
-    def take_stalls(self, stall_seconds: float) -> None:
-        if self._trace is None or self._link is None or self.link_trust <= _LEAST_TRUST:
+    def take_stalls(self, limit_bytes: int, stall_seconds: float) -> None:
+        """Trust the link with less, if a plan that does so fits, and costs less than the waiting did."""
+        trace, link, plan = self._trace, self._link, self._plans.get(limit_bytes)
+        if trace is None or link is None or plan is None or self.link_trust <= _LEAST_TRUST:
             return
-        if stall_seconds > _STALL_SHARE * self._trace.seconds_at[-1]:
-            self.link_trust *= 0.8
+        if stall_seconds <= _STALL_SHARE * trace.seconds_at[-1]:
+            return
+        if limit_bytes not in self._caution_seconds:
+            other = _best_plan(trace, limit_bytes, _slowed(link, _TRUST_STEP))
+            fits = other.peak_bytes <= max(limit_bytes, plan.peak_bytes)
+            self._caution_seconds[limit_bytes] = (
+                other.extra_seconds - plan.extra_seconds if fits else math.inf
+            )
+        if self._caution_seconds[limit_bytes] < stall_seconds:
+            self.link_trust *= _TRUST_STEP
             self._forget_plans()
 
     def _forget_plans(self) -> None:
         self._trace = self._link = None
         self._plans.clear()
+        self._caution_seconds.clear()
 
     def plan(self, limit_bytes: int, link: Link | None) -> Plan:
         if self._trace is None:
             self._trace = make_trace(self.notes, self.ticks)
-            self._link = link and link._replace(bytes_per_second=link.bytes_per_second * self.link_trust)
+            self._link = link and _slowed(link, self.link_trust)
         plan = self._plans.get(limit_bytes)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            start = time.perf_counter()
-            plan = make_plan(self._trace, limit_bytes, self._link)
-            if plan.peak_bytes > limit_bytes and self._link is not None:
-                # Transfers that are dearer than replays may still be the only way to fit.
-                free = Link(self._link.bytes_per_second, self._link.capacity_bytes)
-                plan = min(plan, make_plan(self._trace, limit_bytes, free), key=lambda p: p.peak_bytes)
-            self._plans[limit_bytes] = plan
-            _log.debug(
-                "planned %d values in %.3f s: peak %d bytes, %.3f s extra",
-                *(len(plan.actions), time.perf_counter() - start, plan.peak_bytes, plan.extra_seconds),
-            )
+            plan = self._plans[limit_bytes] = _best_plan(self._trace, limit_bytes, self._link)
         return plan
+
+
+def _slowed(link: Link, share: float) -> Link:
+    return link._replace(bytes_per_second=link.bytes_per_second * share)
+
+
+def _best_plan(trace: Trace, limit_bytes: int, link: Link | None) -> Plan:
+    start = time.perf_counter()
+    plan = make_plan(trace, limit_bytes, link)
+    if plan.peak_bytes > limit_bytes and link is not None:
+        # Transfers that are dearer than replays may still be the only way to fit.
+        free = Link(link.bytes_per_second, link.capacity_bytes)
+        plan = min(plan, make_plan(trace, limit_bytes, free), key=lambda p: p.peak_bytes)
+    _log.debug(
+        "planned %d values in %.3f s: peak %d bytes, %.3f s extra",
+        *(len(plan.actions), time.perf_counter() - start, plan.peak_bytes, plan.extra_seconds),
+    )
+    return plan
 
 
 class Follower:
@@ -109,6 +131,8 @@ class Follower:
         #: Whether the plan needs more than the limit, so that its drops may not fit when they come back.
         self.is_tight = False
         self.predicted_peak_bytes: int | None = None
+        #: The limit that the plan in use was made for.
+        self.planned_bytes = 0
         self._expected = pattern.notes if pattern else []
         self._limit_bytes = limit_bytes
         self._drifts = drifts
@@ -165,6 +189,7 @@ class Follower:
                 # The ledger closes a small gap by replaying cheap ops twice, which a plan never does. With a
                 # large gap it does better by itself.
                 plan = self.pattern.plan(limit_bytes := int(limit_bytes * _STRETCH), None)
+            self.planned_bytes = limit_bytes
             self._actions = plan.actions if plan.peak_bytes <= limit_bytes or self._link else None
             peak_bytes = int(plan.peak_bytes * scale) + self.pattern.released_bytes
             self.predicted_peak_bytes = min(peak_bytes, self._limit_bytes)
@@ -215,7 +240,7 @@ class Learner:
         if follower.timing and pattern.timed_steps < _TIMED_STEPS:
             pattern.take_times(notes)
         elif followed:
-            pattern.take_stalls(stall_seconds)
+            pattern.take_stalls(follower.planned_bytes, stall_seconds)
         last, self._last = self._last, pattern
         if last is not None:
             last.next = None if pattern is last else pattern

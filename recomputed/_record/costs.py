@@ -12,7 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from offload import Device
 
 #: The host's share of replaying one op.
-REPLAY_SECONDS = 1.5e-5
+REPLAY_SECONDS = 1e-4
 
 _aten = torch.ops.aten
 _SAME_FLOPS_AS = {

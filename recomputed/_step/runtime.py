@@ -81,7 +81,11 @@ class Runtime:
         books.tally = Tally(self.device)
         books.victims.prune(len(books.held))
         ledger.begin_step(activation_bytes)
-        return self.learner.follow(limit_bytes, drifts=limit_bytes != budget.activations, link=self._link())
+        follower = self.learner.follow(
+            limit_bytes, drifts=limit_bytes != budget.activations, link=self._link()
+        )
+        ledger.expected_uses = follower.expected_uses
+        return follower
 
     def _link(self) -> Link | None:
         store = self.store
