@@ -74,7 +74,7 @@ class Pattern:
         if stall_seconds <= _STALL_SHARE * trace.seconds_at[-1]:
             return
         if limit_bytes not in self._caution_seconds:
-            other = _best_plan(trace, limit_bytes, _slowed(link, _TRUST_STEP))
+            other = _logged_plan(trace, limit_bytes, _slowed(link, _TRUST_STEP))
             fits = other.peak_bytes <= max(limit_bytes, plan.peak_bytes)
             self._caution_seconds[limit_bytes] = (
                 other.extra_seconds - plan.extra_seconds if fits else math.inf
@@ -96,7 +96,7 @@ class Pattern:
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-            plan = self._plans[limit_bytes] = _best_plan(self._trace, limit_bytes, self._link)
+            plan = self._plans[limit_bytes] = _logged_plan(self._trace, limit_bytes, self._link)
         return plan
 
 
@@ -104,13 +104,9 @@ def _slowed(link: Link, share: float) -> Link:
     return link._replace(bytes_per_second=link.bytes_per_second * share)
 
 
-def _best_plan(trace: Trace, limit_bytes: int, link: Link | None) -> Plan:
+def _logged_plan(trace: Trace, limit_bytes: int, link: Link | None) -> Plan:
     start = time.perf_counter()
     plan = make_plan(trace, limit_bytes, link)
-    if plan.peak_bytes > limit_bytes and link is not None:
-        # Transfers that are dearer than replays may still be the only way to fit.
-        free = Link(link.bytes_per_second, link.capacity_bytes)
-        plan = min(plan, make_plan(trace, limit_bytes, free), key=lambda p: p.peak_bytes)
     _log.debug(
         "planned %d values in %.3f s: peak %d bytes, %.3f s extra",
         *(len(plan.actions), time.perf_counter() - start, plan.peak_bytes, plan.extra_seconds),

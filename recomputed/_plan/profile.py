@@ -42,12 +42,12 @@ class Profile:
         self._trips: dict[int, Trip] = {}
         self._replayed_at = [NEVER] * len(trace.ops)
         self._readers: dict[int, list[int]] = {}
-        self.outputs: list[list[int]] = [[] for _ in trace.ops]
+        self._outputs: list[list[int]] = [[] for _ in trace.ops]
         self._changes = [0] * (len(trace.seconds_at) + 1)
         self._spans: list[tuple[int, ...]] = [()] * len(trace.values)
         for index, value in enumerate(trace.values):
             if value.op is not None:
-                self.outputs[value.op].append(index)
+                self._outputs[value.op].append(index)
             if self.actions[index] is Action.KEEP:
                 self._place(index)
 
@@ -101,6 +101,19 @@ class Profile:
                         stack.append(parent)
         return Drop(need, moved, anchors, seconds, early_bytes)
 
+    def drop_price(self, index: int) -> float:
+        """In seconds per byte freed."""
+        drop = self.weigh_drop(index)
+        if drop is None:
+            return NEVER
+        values = self._trace.values
+        op = values[index].op
+        assert op is not None
+        # One replay makes all of an op's outputs, so they share its cost.
+        freed_bytes = sum(values[i].nbytes for i in self._outputs[op] if i == index or values[i].saved_until)
+        freed_bytes -= sum(values[anchor].nbytes for anchor in drop.anchors)
+        return drop.seconds / max(freed_bytes, values[index].nbytes / 4, 1)
+
     def drop(self, index: int, drop: Drop) -> None:
         self.actions[index] = Action.RECOMPUTE
         self.extra_seconds += drop.seconds
@@ -113,7 +126,7 @@ class Profile:
                 for parent in inputs:
                     self._readers.setdefault(parent, []).append(op)
             self._replayed_at[op] = drop.need
-            touched.update(inputs, self.outputs[op])
+            touched.update(inputs, self._outputs[op])
         for value in touched:
             self._place(value)
 

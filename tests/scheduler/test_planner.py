@@ -3,6 +3,8 @@ import statistics
 
 import pytest
 
+from recomputed._ledger.values import Note
+from recomputed._plan.learner import Pattern
 from recomputed._plan.planner import make_plan
 from recomputed._plan.trace import Action, Link, Trace, TracedOp, TracedValue
 from tests.support import MiB
@@ -42,6 +44,39 @@ def test_the_link_carries_what_is_dear_and_backward_finds_its_first_values_kept(
 def test_a_link_too_slow_to_hide_a_value_is_not_used():
     link = Link(bytes_per_second=MiB / 100, capacity_bytes=100 * MiB)
     assert OFFLOAD not in make_plan(chain(5, 5, 5, 5), 4 * MiB, link).actions
+
+
+def test_a_dear_link_breaks_a_chain_of_cheap_replays_that_would_not_fit():
+    trace, limit_bytes = chain(*[0.001] * 40), 5 * MiB
+    assert make_plan(trace, limit_bytes).peak_bytes > limit_bytes
+    plan = make_plan(trace, limit_bytes, Link(10 * MiB, 100 * MiB, busy_seconds_per_transfer=0.01))
+    assert plan.peak_bytes <= limit_bytes
+    assert 0 < plan.actions.count(OFFLOAD) < plan.actions.count(RECOMPUTE)
+
+
+def pattern_of(count, *, replayable):
+    """Values of 1 MiB, each made in a second from the first, and used in reverse order."""
+    notes = []
+    for i in range(count):
+        use = 2 * count - 1 - i
+        ticks = {"held_from": i, "saved_from": i, "first_use": use, "last_use": use, "saved_until": use + 1}
+        maker = i if i and replayable else None
+        notes.append(Note(i, "op", MiB, maker=maker, seconds=1.0, inputs=(0,), **ticks))
+    return Pattern(notes, 2 * count)
+
+
+@pytest.mark.parametrize(
+    ("replayable", "stall_seconds", "offloads_less"),
+    [(True, 10, True), (True, 1.5, False), (False, 10, False)],
+    ids=["a long stall", "a stall that is cheaper than the replays", "no other way to fit"],
+)
+def test_after_a_stall_the_link_gets_less_where_that_pays(replayable, stall_seconds, offloads_less):
+    pattern, link = pattern_of(20, replayable=replayable), Link(MiB / 2, 100 * MiB)
+    before = pattern.plan(11 * MiB, link)
+    pattern.take_stalls(11 * MiB, stall_seconds)
+    after = pattern.plan(11 * MiB, link)
+    assert max(before.peak_bytes, after.peak_bytes) <= 11 * MiB
+    assert after.actions.count(OFFLOAD) < before.actions.count(OFFLOAD) if offloads_less else after is before
 
 
 @pytest.mark.parametrize("link", [None, Link(2e8, 2**30, 1e-11, 1e-5)], ids=["no tier", "tier"])

@@ -1,0 +1,36 @@
+"""What the ledger evicts when the plan has left it short."""
+
+import math
+
+import pytest
+import torch
+
+from recomputed._ledger.values import HELD, Note, Value
+from recomputed._ledger.victims import Victims
+from tests.models import Stack
+from tests.support import KiB, assert_exact, scheduler_with
+
+
+@pytest.mark.parametrize(("ticks_to_cheap", "victim"), [(math.inf, "cheap"), (500, "cheap"), (1, "dear")])
+def test_the_cheapest_goes_unless_it_is_wanted_back_at_once(ticks_to_cheap, victim):
+    prices, ticks = {"cheap": 1.0, "dear": 3.0}, {"cheap": ticks_to_cheap, "dear": 500}
+    victims = Victims()
+    for index, label in enumerate(prices):
+        victims.add(Value(Note(index, label, KiB), KiB, state=HELD, storage=torch.UntypedStorage(KiB)))
+    value, _ = victims.choose(lambda v: prices[v.note.label], lambda v: ticks[v.note.label], 8 * KiB)
+    assert value.note.label == victim
+
+
+def test_the_last_step_tells_how_soon_each_value_is_wanted(device):
+    scheduler, distances = scheduler_with(), []
+
+    def step(model):
+        loss = model(16)
+        if (last := scheduler._steps.last) is not None and last.books.held:
+            distances.append([last.ledger._ticks_to_use(v) for v in last.books.held if v.saves])
+        loss.backward()
+
+    assert_exact(Stack().to(device), step, scheduler, 2)
+    first, second = distances
+    assert set(first) == {math.inf}
+    assert math.inf > second[0] > second[len(second) // 2] > second[-1] >= 0
