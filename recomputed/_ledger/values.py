@@ -66,7 +66,7 @@ class Geometry(NamedTuple):
         if geometry is None:
             if len(_geometries) > _MOST_GEOMETRIES:
                 _geometries.clear()
-            geometry = _geometries[fields] = Geometry._make(fields)
+            geometry = _geometries[fields] = Geometry(fields[0], tuple(fields[1]), *fields[2:])
         return geometry
 
     @staticmethod

@@ -19,6 +19,7 @@ from recomputed._ledger.lineage import missing_ancestry
 from recomputed._ledger.restore import restore_ahead
 from recomputed._ledger.values import ABSENT, HELD, SHARED, Cell, Geometry, Value
 from recomputed._plan.trace import Action
+from recomputed._record.costs import REPLAY_SECONDS
 from recomputed._record.recipe import Operand
 from recomputed._record.tape import REGION
 from recomputed._regions.call import Call
@@ -235,9 +236,8 @@ class ScheduledRegion(Region):
         if position not in recipe.outputs:
             recipe.saved_bytes += value.nbytes
             if self._step.follower.pattern is None:
-                recipe.note.seconds = (
-                    recipe.saved_bytes * _FLOPS_PER_BYTE / self._step.tape.device.flops_per_second
-                )
+                flops_per_second = self._step.tape.device.flops_per_second
+                recipe.note.seconds += value.nbytes * _FLOPS_PER_BYTE / flops_per_second + REPLAY_SECONDS
         recipe.outputs[position] = weakref.ref(value)
         recipe.complete_at[position] = complete_at
         value.note.maker = recipe.note.index

@@ -76,8 +76,9 @@ class ThreadHooks(_torch.DispatchMode):
         block = self.blocks.get(None) or self.current_block()
         if block is None:
             return Kept(tensor) if self._outer_hooks is None else Hooked(tensor, self._outer_hooks)
-        if is_apply(sys._getframe().f_back) and block.step is not None and block.step.coast is None:
-            block.step.recorder.note_saved_by_function(tensor)
+        step = block.step
+        if step is not None and step.coast is None and is_apply(sys._getframe().f_back):
+            step.recorder.note_saved_by_function(tensor)
         packed = block.pack(tensor)
         if type(packed) is Kept and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):
             return Flipped(tensor, block.pack)
