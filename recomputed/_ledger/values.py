@@ -66,7 +66,8 @@ class Geometry(NamedTuple):
         if geometry is None:
             if len(_geometries) > _MOST_GEOMETRIES:
                 _geometries.clear()
-            geometry = _geometries[fields] = Geometry(fields[0], tuple(fields[1]), *fields[2:])
+            # torch parses a plain tuple faster than its own `Size`.
+            geometry = _geometries[fields] = Geometry._make(fields)._replace(shape=tuple(tensor.shape))
         return geometry
 
     @staticmethod

@@ -46,7 +46,7 @@ _OFFLOADS = (Policy.MUST_CPU_OFFLOAD, Policy.PREFER_CPU_OFFLOAD)
 LinkPrice = Callable[[Value], float]
 #: The ticks until backward wants a value, or infinity if that is not known.
 Distance = Callable[[Value], float]
-# A value that is wanted within this many ticks is away too briefly to be worth its price, which doubles.
+# The sooner a value is wanted back, the less its absence is worth. At this distance its price doubles.
 _NEAR_TICKS = 64
 
 
