@@ -23,7 +23,7 @@ from offload.transfer import Parcel, Transfer
 _ALIGNMENT = 64  # That of torch's own allocations. Some kernels round differently at any other.
 # A virtual disk's copying takes cores and memory bandwidth where no thread's clock shows it. On a virtual
 # machine with two cores, kernels lost about this share of the time that a request was in flight.
-_UNSEEN_SHARE = 0.6
+_UNSEEN_SHARE = 0.4
 
 
 class DirectTransfer(Transfer):
@@ -99,7 +99,7 @@ class DirectRoute:
 
     @property
     def busy_seconds_per_byte(self) -> float:
-        return self._disk.busy_seconds_per_byte + _UNSEEN_SHARE * self._disk.call_seconds_per_byte
+        return self._disk.busy_seconds_per_byte + _UNSEEN_SHARE * self._disk.copy_seconds_per_byte
 
     @property
     def failure(self) -> str | None:

@@ -53,9 +53,13 @@ class DiskTier:
         return self._reads.busy.seconds_per_byte + self._writes.busy.seconds_per_byte
 
     @property
-    def call_seconds_per_byte(self) -> float:
-        """The time that a round trip spends inside system calls, pacing aside."""
-        return self._reads.wall.seconds_per_byte + self._writes.wall.seconds_per_byte
+    def copy_seconds_per_byte(self) -> float:
+        """The most that a round trip can spend copying, which is as much work one way as the other.
+
+        The rest of the slower direction is waiting. First writes to fresh blocks wait long, and a plan that
+        counted that as work would leave the disk alone, and never learn better.
+        """
+        return 2 * min(self._reads.wall.seconds_per_byte, self._writes.wall.seconds_per_byte)
 
     @property
     def written_bytes(self) -> int:

@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 UNLIMITED = sys.maxsize
 #: The host time that a round trip costs, whatever its size.
-TRANSFER_SECONDS = 4e-4
+TRANSFER_SECONDS = 2e-4
 # The program lets go of most values within a few ops. The rest are looked at less often, as are
 # those that have outlived the forward.
 _RECENT = 8

@@ -16,6 +16,7 @@ from torch.distributed.pipelining import schedules
 import recomputed
 from recomputed import BudgetError
 from recomputed.integrations.pipelining import attach
+from tests.streams.runs import Opaque
 from tests.support import KiB, assert_identical, offloading, recomputing, scheduler_with
 
 WIDTH, ROWS, MICROBATCHES = 32, 64, 4
@@ -24,19 +25,6 @@ SINGLE = ["GPipe", "1F1B"]
 LOOPED = ["Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble"]
 SENDS_TO_ITSELF = pytest.mark.skipif(torch.__version__ < (2, 13), reason="gloo cannot run it in this torch")
 V_SHAPED = [pytest.param(kind, marks=SENDS_TO_ITSELF) for kind in ("ZBVZeroBubble", "DualPipeV")]
-
-
-class Sine(torch.autograd.Function):
-    """Its saved tensor has no op recipe, so only a region can rebuild it."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x.cos())
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.saved_tensors[0]
 
 
 class Block(nn.Module):
@@ -59,7 +47,7 @@ class OpaqueBlock(Block):
 
     def forward(self, x):
         self.calls += 1
-        return x + self.down(Sine.apply(self.up(Sine.apply(self.norm(x)))))
+        return x + self.down(Opaque.apply(self.up(Opaque.apply(self.norm(x)))))
 
 
 class RegionBlock(OpaqueBlock):

@@ -1,6 +1,7 @@
 """Under a scheduler a region is a permission to replay, and the way to a budget for opaque code."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed
 
 from recomputed import (
     BudgetError,
+    CheckpointPolicy,
     checkpoint,
     recompute_handle,
     recompute_handle_collector_ctx,
@@ -181,13 +183,17 @@ async def test_an_awaited_backward_replays_regions(device):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("host", [0, "16MiB"])
 def test_regions_on_a_side_stream(seed, host):
+    # The planner would offload nothing this small.
+    answers = itertools.cycle([CheckpointPolicy.PREFER_CPU_OFFLOAD, None, None])
+    policy = (lambda saved: next(answers)) if host else None
     with (
         SimulatedAccelerator(seed),
-        contextlib.closing(scheduler_with(20 * TENSOR_BYTES, host=host)) as scheduler,
+        contextlib.closing(scheduler_with(20 * TENSOR_BYTES, host=host, policy=policy)) as scheduler,
     ):
         assert_as_plain(Tower(6, depth=4), train, scheduler, steps=3)
         report = scheduler.report()
-    assert report.replays_ahead + report.reloads_ahead > 0
+    assert report.recomputed_bytes > 0
+    assert (report.reloads_ahead if host else report.replays_ahead) > 0
 
 
 @pytest.mark.parametrize("writes_input", [False, True])
