@@ -38,8 +38,10 @@ def make_plan(trace: Trace, activation_bytes: int, link: Link | None = None) -> 
     plans = [unbounded.plan_for(activation_bytes)]
     if options.trips:
         largest_bytes = max(value.nbytes for value in trace.values if value.saved_until is not None)
+        unbounded_bytes = max(unbounded.burst_bytes.values(), default=0)
         for burst in _BURSTS[: _VALUES_IN_BOUNDED_DESCENTS // len(trace.values)]:
-            if burst * largest_bytes < max(unbounded.burst_bytes.values(), default=0):
+            # A bound that the first descent kept to by itself would change nothing.
+            if burst * largest_bytes < unbounded_bytes:
                 plans.append(_Descent(options, burst * largest_bytes).plan_for(activation_bytes))
     best = min(plans, key=lambda plan: (max(plan.peak_bytes, activation_bytes), plan.extra_seconds))
     # A saved value that the program held is no source for replays, but is kept if a step lets it go.

@@ -122,7 +122,7 @@ class Saved:
 
     def unpack(self) -> torch.Tensor:
         if _torch.version_of(self.witness) != self.version:
-            check_version(self.witness, self.version, tuple(self.geometry.shape))
+            check_version(self.witness, self.version, self.geometry.shape)
         if torch.is_inference_mode_enabled():
             # Autograd refuses a saved tensor that was made in this mode.
             with torch.inference_mode(False), torch.no_grad():

@@ -86,7 +86,7 @@ class Step:
         self._is_steered = policy is not None
         #: Set for as long as it coasts.
         self.coast = None if self._is_steered else Coast.begin(self)
-        #: Set if it began by coasting, and has handed over since.
+        #: Set if it began by coasting, and has handed over or been abandoned since.
         self.past_coast: Coast | None = None
 
     # Coasting
@@ -95,7 +95,7 @@ class Step:
         if self.books.streams.active:
             self.books.streams.note_current()
         try:
-            return self.recorder.call_once(op, args, kwargs) if op.is_random else op.call(*args, **kwargs)
+            return self.recorder.call_once(op, args, kwargs)
         except torch.OutOfMemoryError:
             self.stop_coasting()
             if not self.recorder.relieve(op):
