@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,35 +16,47 @@ from recomputed._record.settings import Settings
 
 
 class Operand(NamedTuple):
-    """A tensor argument. With no `value`, its bytes do not matter."""
+    """A view of a value."""
 
-    value: Value | None
+    value: Value
+    geometry: Geometry
+
+
+class Blank(NamedTuple):
+    """A tensor argument whose bytes do not matter."""
+
     geometry: Geometry
 
 
 class OpRecipe(Recipe):
+    """In `args` and `kwargs`, each `Geometry` stands for a view of the next of `operands`.
+
+    Geometries are shared, and a pair for each argument would not be: every object that lives through a step
+    brings a full garbage collection nearer.
+    """
+
     def __init__(
         self,
         op: Op,
         args: list[Any],
         kwargs: dict[str, Any],
-        inputs: tuple[Value, ...],
+        operands: tuple[Value, ...],
         settings: Settings | None = None,
     ) -> None:
         self.op = op
         self.args = args
         self.kwargs = kwargs
-        self.inputs = inputs
+        self.operands = operands
+        is_distinct = len(operands) < 2 or (len(operands) == 2 and operands[0] is not operands[1])
+        self.inputs = operands if is_distinct else tuple(dict.fromkeys(operands))
         self.settings = settings
         self.setting_values = settings.read() if settings else []
         self.draw: Draw | None = None
-        #: For an op that writes its first argument, the size of that storage.
-        self.target_bytes: int | None = None
         #: Where the program called it.
         self.code: object = None
         self.offset = 0
-        #: Each by its position among the tensors that the op returns.
-        self.outputs: Sequence[tuple[int, weakref.ref[Value]]] = ()
+        #: For each tensor that the op returns, its value, unless it has no storage of its own.
+        self.outputs: Sequence[weakref.ref[Value] | None] = ()
 
     def set_draw(self, draw: Draw) -> None:
         self.draw = draw
@@ -69,18 +81,25 @@ class OpRecipe(Recipe):
                 assert self.settings is not None
                 with self.settings.applied(self.setting_values):
                     storages = self._run(bench)
-        for position, reference in self.outputs:
-            value = reference()
+        for reference, storage in zip(self.outputs, storages, strict=False):
+            value = None if reference is None else reference()
             if value is not None and value.recipe is self and bench.wants(value):
-                bench.deliver(value, storages[position])
+                bench.deliver(value, storage)
 
     def _run(self, bench: Bench) -> list[torch.UntypedStorage]:
         written: dict[Value | None, torch.UntypedStorage] = {}
-        if self.target_bytes is not None:
-            target = self.args[0].value
-            written[target] = bench.take(target) if target else bench.device.allocate(self.target_bytes)
-        args = [_revive(arg, bench, written) for arg in self.args]
-        kwargs = {name: _revive(arg, bench, written) for name, arg in self.kwargs.items()}
+        if self.op.is_in_place:
+            if type(self.args[0]) is Blank:
+                written[None] = bench.device.allocate(self.nbytes)
+            else:
+                written[self.operands[0]] = bench.take(self.operands[0])
+        operands = iter(self.operands)
+        args = _revive(self.args, operands, bench, written)
+        kwargs = {}
+        if self.kwargs:
+            kwargs = dict(
+                zip(self.kwargs, _revive(self.kwargs.values(), operands, bench, written), strict=True)
+            )
 
         def run(generator: torch.Generator | None = None) -> Any:
             if generator is not None and not self.sets_global_random_state:
@@ -99,20 +118,32 @@ class OpRecipe(Recipe):
             result = self.draw.repeat_privately(run, self.op)
         if written:
             return list(written.values())
+        if type(result) is torch.Tensor:
+            return [result.untyped_storage()]
         return [tensor.untyped_storage() for tensor in tensors_in(result)]
 
 
-def _revive(arg: Any, bench: Bench, written: dict[Value | None, torch.UntypedStorage]) -> Any:
-    if type(arg) is Operand:
-        value, geometry = arg
-        if value in written:
-            return geometry.on(written[value])
-        if value is None:
-            return geometry.on(bench.device.allocate(geometry.byte_range()[1]))
-        return geometry.on(bench.read(value))
-    if type(arg) is list:
-        return [_revive(item, bench, written) for item in arg]
-    return arg
+def _revive(
+    args: Iterable[Any],
+    operands: Iterator[Value],
+    bench: Bench,
+    written: dict[Value | None, torch.UntypedStorage],
+) -> list[Any]:
+    revived = []
+    for arg in args:
+        kind = type(arg)
+        if kind is Geometry:
+            value = next(operands)
+            arg = arg.on(written[value] if value in written else bench.read(value))
+        elif kind is list:
+            arg = _revive(arg, operands, bench, written)
+        elif kind is Blank:
+            geometry = arg.geometry
+            arg = geometry.on(
+                written[None] if None in written else bench.device.allocate(geometry.byte_range()[1])
+            )
+        revived.append(arg)
+    return revived
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

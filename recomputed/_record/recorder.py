@@ -16,7 +16,7 @@ from recomputed._record.costs import estimate_seconds
 from recomputed._record.functions import function_arguments
 from recomputed._record.ops import Op
 from recomputed._record.randomness import Draw, watch_draw
-from recomputed._record.recipe import Operand, OpRecipe, tensors_in
+from recomputed._record.recipe import Blank, Operand, OpRecipe, tensors_in
 from recomputed._record.settings import Settings
 from recomputed._record.tape import Tape
 
@@ -69,7 +69,7 @@ class Recorder:
             statistics = [op.positions[name] for name in op.written]
             # A replay updates scratch statistics. With none at all, mixed dtypes would take another kernel.
             replay_args = tuple(
-                Operand(None, Geometry.of(arg)) if i in statistics and arg is not None else arg
+                Blank(Geometry.of(arg)) if i in statistics and arg is not None else arg
                 for i, arg in enumerate(args)
             )
         result, draw, stopwatch = self._call_watched(op, args, kwargs)
@@ -116,8 +116,7 @@ class Recorder:
             return self.call(op, args, kwargs)
 
         value = Value.of(tape.new_note(op, cell.value.nbytes), recipe)
-        recipe.nbytes = recipe.target_bytes = value.nbytes
-        recipe.outputs = [(0, weakref.ref(value))]
+        recipe.nbytes, recipe.outputs = value.nbytes, (weakref.ref(value),)
         tape.attach(recipe, value.note)
         value.note.maker = value.note.index
         value.on_trunk = _extends_trunk(recipe)
@@ -214,36 +213,37 @@ class Recorder:
         *,
         blank_first: bool = False,
     ) -> OpRecipe | None:
-        inputs: dict[Value, None] = {}
+        operands: list[Value] = []
         try:
             if not (op.stays_ordinary or all(map(_torch.is_ordinary, outputs))):
                 raise _NoRecipe
             if (blank_first or op.ignores_first_bytes) and _torch.is_ordinary(args[0]):
                 if args[0].device != self._tape.torch_device:
                     raise _NoRecipe
-                frozen = [Operand(None, Geometry.of(args[0])), *self._freeze(args[1:], inputs, outputs)]
+                frozen = [Blank(Geometry.of(args[0])), *self._freeze(args[1:], operands, outputs)]
             else:
-                frozen = self._freeze(args, inputs, outputs)
+                frozen = self._freeze(args, operands, outputs)
             if kwargs:
-                kwargs = dict(zip(kwargs, self._freeze(kwargs.values(), inputs, outputs), strict=True))
+                kwargs = dict(zip(kwargs, self._freeze(kwargs.values(), operands, outputs), strict=True))
         except _NoRecipe:
             return None
-        return OpRecipe(op, frozen, kwargs, tuple(inputs), self._backends if op.has_backends else _GENERAL)
+        return OpRecipe(op, frozen, kwargs, tuple(operands), self._backends if op.has_backends else _GENERAL)
 
-    def _freeze(self, args: Any, inputs: dict[Value, None], outputs: list[torch.Tensor]) -> list[Any]:
+    def _freeze(self, args: Any, operands: list[Value], outputs: list[torch.Tensor]) -> list[Any]:
+        """`args` as `OpRecipe` keeps them. The values that they view are added to `operands`."""
         frozen = []
         for arg in args:
             kind = type(arg)
             if kind is torch.Tensor or (kind not in _NOT_TENSORS and isinstance(arg, torch.Tensor)):
-                arg = self._operand(arg, outputs)
-                if type(arg) is Operand:
-                    inputs[arg[0]] = None  # type: ignore[index]
+                arg = self._freeze_tensor(arg, operands, outputs)
             elif kind is list and arg and type(arg[0]) is not int:
-                arg = self._freeze(arg, inputs, outputs)
+                arg = self._freeze(arg, operands, outputs)
             frozen.append(arg)
         return frozen
 
-    def _operand(self, tensor: torch.Tensor, outputs: list[torch.Tensor]) -> Operand | torch.Tensor:
+    def _freeze_tensor(
+        self, tensor: torch.Tensor, operands: list[Value], outputs: list[torch.Tensor]
+    ) -> Geometry | torch.Tensor:
         if not _torch.is_ordinary(tensor):
             raise _NoRecipe
         tape = self._tape
@@ -259,13 +259,15 @@ class Recorder:
         if value.state is PARAMETER:
             if cell.gathered:
                 raise _NoRecipe
-        elif value.recipe is None:
-            if value.state <= SHARED:
-                return self._unrecorded_operand(cell, tensor, geometry, outputs)
-        elif value.uses and value.on_trunk and value.state is ABSENT and tensor.requires_grad:
-            self._offer_as_anchor(cell, tensor)
-        value.uses += 1
-        return tuple.__new__(Operand, (value, geometry))  # Without the Python frame of its constructor.
+            value.uses += 1
+        elif value.recipe is None and value.state <= SHARED:
+            value, geometry = self._unrecorded_operand(cell, tensor, geometry, outputs)
+        else:
+            if value.uses and value.on_trunk and value.state is ABSENT and tensor.requires_grad:
+                self._offer_as_anchor(cell, tensor)
+            value.uses += 1
+        operands.append(value)
+        return geometry
 
     def _unrecorded_operand(
         self, cell: Cell, tensor: torch.Tensor, geometry: Geometry, outputs: list[torch.Tensor]
@@ -297,8 +299,8 @@ class Recorder:
 
     def _add_outputs(self, op: Op, recipe: OpRecipe | None, outputs: list[torch.Tensor]) -> bool:
         tape = self._tape
-        made: list[tuple[int, weakref.ref[Value]]] = []
-        nbytes = 0
+        made: list[weakref.ref[Value] | None] = [None] * len(outputs)
+        nbytes = None
         for position, output in enumerate(outputs):
             if (recipe is None and not _torch.is_ordinary(output)) or output.device != tape.torch_device:
                 continue
@@ -309,15 +311,17 @@ class Recorder:
             value = Value(tape.new_note(op, size), size, recipe)
             tape.cells[id(storage)] = Cell(storage, value, _torch.version_of(output))
             if recipe is not None:
-                if not made:
+                if nbytes is None:
+                    nbytes = 0
                     tape.attach(recipe, value.note)
                 value.note.maker = recipe.note.index
                 value.on_trunk = _extends_trunk(recipe)
-                made.append((position, weakref.ref(value)))
+                made[position] = weakref.ref(value)
                 nbytes += size
-        if recipe is not None:
-            recipe.outputs, recipe.nbytes = made, nbytes
-        return bool(made)
+        if recipe is None or nbytes is None:
+            return False
+        recipe.outputs, recipe.nbytes = made, nbytes
+        return True
 
     def _finish(
         self,

@@ -287,9 +287,8 @@ class Tape:
 
     def _copy_recipe(self, source: Value, start: int, copy: Value) -> Recipe:
         source.uses += 1
-        recipe = OpRecipe(_CLONE, [Operand(source, Geometry.of_bytes(copy.nbytes, start))], {}, (source,))
-        recipe.nbytes = copy.nbytes
-        recipe.outputs = [(0, weakref.ref(copy))]
+        recipe = OpRecipe(_CLONE, [Geometry.of_bytes(copy.nbytes, start)], {}, (source,))
+        recipe.nbytes, recipe.outputs = copy.nbytes, (weakref.ref(copy),)
         self.attach(recipe, copy.note)
         copy.note.maker = copy.note.index
         copy.note.seconds = 2 * copy.nbytes / self.device.bytes_per_second + REPLAY_SECONDS

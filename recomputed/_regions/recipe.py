@@ -23,7 +23,7 @@ class RegionRecipe(Recipe):
     def __init__(self, call: Call, operands: list[Operand | Kept]) -> None:
         self._call = call
         self._operands = operands
-        self.inputs = tuple(dict.fromkeys(o.value for o in operands if isinstance(o, Operand) and o.value))
+        self.inputs = tuple(dict.fromkeys(o.value for o in operands if isinstance(o, Operand)))
         self.nbytes = sum(value.nbytes for value in self.inputs)
         self.saved_bytes = 0
         #: Set when the region turns out to hold a collective.
@@ -77,6 +77,6 @@ class RegionRecipe(Recipe):
             return [
                 operand.unpack("An input of a checkpoint region")
                 if isinstance(operand, Kept)
-                else operand.geometry.on(storages[operand.value])  # type: ignore[index]
+                else operand.geometry.on(storages[operand.value])
                 for operand in self._operands
             ]

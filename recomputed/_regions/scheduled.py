@@ -124,7 +124,7 @@ class ScheduledRegion(Region):
         if cell is None or isinstance(_torch.base_or_self(tensor), torch.nn.Parameter):
             return Kept(tensor)
         operand = tape.snapshot(cell, Geometry.of(tensor))
-        if operand is not None and operand.value is not None and operand.value.nbytes != cell.value.nbytes:
+        if operand is not None and operand.value.nbytes != cell.value.nbytes:
             self._partial.add(cell)
         return operand
 
@@ -216,8 +216,9 @@ class ScheduledRegion(Region):
         position = len(self._slots)
         super().pack(tensor)
         recipe = self._recipe
-        if recipe is None or not isinstance(operand, Operand) or (value := operand.value) is None:
+        if recipe is None or not isinstance(operand, Operand):
             return
+        value = operand.value
         # A copy from before this region is, or may come to be, among what its replay starts from.
         is_new = value.note.index > recipe.note.index
         is_whole = self._step.tape.find(tensor.untyped_storage()) not in self._partial
