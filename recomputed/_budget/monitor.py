@@ -15,6 +15,9 @@ from recomputed._errors import BudgetError
 
 # An allocation that matters takes longer than this, and a look costs about a hundredth of it.
 _LOOK_EVERY_SECONDS = 3e-4
+# A page becomes resident only when it is touched, and no host touches this many bytes a second. So with
+# gigabytes to spare, looks can be further apart. An accelerator hands out any amount at once.
+_HOST_GROWTH_BOUND = 1e12
 # A backward op holds its incoming gradient, its result and a temporary.
 _TEMPORARIES = 3
 
@@ -31,7 +34,7 @@ class Monitor:
         self._largest_bytes = 0
         self._growth_bytes: int | None = None
         self._step_growth_bytes: int | None = None
-        self._looked_at = 0.0
+        self._next_look_at = 0.0
 
     def begin_step(self, total_bytes: int, held_bytes: int, *, was_short: bool) -> None:
         self.total_bytes = total_bytes
@@ -58,10 +61,14 @@ class Monitor:
         wanted = _TEMPORARIES * self._largest_bytes + self.total_bytes // 100
         return max(0, min(wanted, (self.total_bytes - self._other_at_start) // 2))
 
-    def look(self, held_bytes: int, largest_bytes: int) -> None:
-        self._largest_bytes = max(self._largest_bytes, largest_bytes)
-        if time.perf_counter() - self._looked_at > _LOOK_EVERY_SECONDS:
-            self._measure(held_bytes)
+    def look(self, held_bytes: int, largest_bytes: int) -> bool:
+        """Return whether `room_bytes` may have changed."""
+        if largest_bytes > self._largest_bytes:
+            self._largest_bytes = largest_bytes
+        elif time.perf_counter() < self._next_look_at:
+            return False
+        self._measure(held_bytes)
+        return True
 
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
@@ -87,6 +94,10 @@ class Monitor:
         )
 
     def _measure(self, held_bytes: int) -> None:
-        self.other_bytes = max(0, self._device.used_bytes() - held_bytes)
+        used_bytes = self._device.used_bytes()
+        self.other_bytes = max(0, used_bytes - held_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
-        self._looked_at = time.perf_counter()
+        seconds = _LOOK_EVERY_SECONDS
+        if not self._device.is_accelerator:
+            seconds = max(seconds, (self.total_bytes - used_bytes) / _HOST_GROWTH_BOUND)
+        self._next_look_at = time.perf_counter() + seconds

@@ -447,8 +447,8 @@ class Ledger:
         return math.inf if uses is None else max(uses[uses[0] < now] - now, 0)
 
     def _watch(self, monitor: Monitor) -> None:
-        monitor.look(self.books.measured_bytes, self.largest_bytes)
-        self._update_limit()
+        if monitor.look(self.books.measured_bytes, self.largest_bytes):
+            self._update_limit()
 
     def _update_limit(self) -> None:
         room_bytes = self.activation_bytes - self._weight_copies.counted_bytes

@@ -6,7 +6,6 @@ follow it, or when room runs short, the step hands them all to the ledger and re
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator
@@ -136,17 +135,18 @@ class Coast:
         if self._released:
             self.count_released()
         monitor = self._monitor
-        if monitor is None:
+        if monitor is None or not monitor.look(0, self._largest_bytes):
             return True
-        monitor.look(0, self._largest_bytes)
         limit_bytes = monitor.room_bytes + self._saved_bytes
         return self._saved_bytes <= self._route.allowance_bytes(limit_bytes, self._store.capacity_bytes)
 
     def count_released(self) -> None:
-        with contextlib.suppress(IndexError):  # Another thread may take the last.
-            while self._released:
+        while self._released:
+            try:
                 position = self._positions[id(self._released.pop())]
-                self._count(position, -self._sizes[position])
+            except IndexError:  # Another thread has taken the last.
+                return
+            self._count(position, -self._sizes[position])
 
     def _count(self, position: int, change: int) -> None:
         self._saved_bytes += change
