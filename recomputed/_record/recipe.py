@@ -81,10 +81,10 @@ class OpRecipe(Recipe):
                 assert self.settings is not None
                 with self.settings.applied(self.setting_values):
                     storages = self._run(bench)
-        for reference, storage in zip(self.outputs, storages, strict=False):
+        for position, reference in enumerate(self.outputs):
             value = None if reference is None else reference()
             if value is not None and value.recipe is self and bench.wants(value):
-                bench.deliver(value, storage)
+                bench.deliver(value, storages[position])
 
     def _run(self, bench: Bench) -> list[torch.UntypedStorage]:
         written: dict[Value | None, torch.UntypedStorage] = {}
@@ -118,8 +118,6 @@ class OpRecipe(Recipe):
             result = self.draw.repeat_privately(run, self.op)
         if written:
             return list(written.values())
-        if type(result) is torch.Tensor:
-            return [result.untyped_storage()]
         return [tensor.untyped_storage() for tensor in tensors_in(result)]
 
 

@@ -300,7 +300,7 @@ class Recorder:
     def _add_outputs(self, op: Op, recipe: OpRecipe | None, outputs: list[torch.Tensor]) -> bool:
         tape = self._tape
         made: list[weakref.ref[Value] | None] = [None] * len(outputs)
-        nbytes = None
+        nbytes = 0
         for position, output in enumerate(outputs):
             if (recipe is None and not _torch.is_ordinary(output)) or output.device != tape.torch_device:
                 continue
@@ -311,17 +311,15 @@ class Recorder:
             value = Value(tape.new_note(op, size), size, recipe)
             tape.cells[id(storage)] = Cell(storage, value, _torch.version_of(output))
             if recipe is not None:
-                if nbytes is None:
-                    nbytes = 0
+                if not any(made):
                     tape.attach(recipe, value.note)
                 value.note.maker = recipe.note.index
                 value.on_trunk = _extends_trunk(recipe)
                 made[position] = weakref.ref(value)
                 nbytes += size
-        if recipe is None or nbytes is None:
-            return False
-        recipe.outputs, recipe.nbytes = made, nbytes
-        return True
+        if recipe is not None:
+            recipe.outputs, recipe.nbytes = made, nbytes
+        return any(made)
 
     def _finish(
         self,
