@@ -28,6 +28,12 @@ def headroom_bytes(root: Path = Path("/")) -> int | None:
     return min((room for room in rooms if room is not None), default=None)
 
 
+def limit_bytes(root: Path = Path("/")) -> int | None:
+    """The lowest of those limits."""
+    limits = (_limit_in(directory, layout) for directory, layout in _groups(root))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
 def _groups(root: Path) -> Iterator[tuple[Path, _Layout]]:
     memberships: dict[_Layout, PurePosixPath] = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
@@ -58,16 +64,21 @@ def _mounts(root: Path) -> Iterator[tuple[_Layout, str, Path]]:
         yield layout, _unescape(mount[3]), root / _unescape(mount[4]).lstrip("/")
 
 
-def _room_in(directory: Path, layout: _Layout) -> int | None:
+def _limit_in(directory: Path, layout: _Layout) -> int | None:
     limits = [int(text) for name in layout.limits if (text := _read(directory / name).strip()).isdigit()]
-    if not limits or min(limits) >= _V1_UNLIMITED:
+    return min((limit for limit in limits if limit < _V1_UNLIMITED), default=None)
+
+
+def _room_in(directory: Path, layout: _Layout) -> int | None:
+    limit = _limit_in(directory, layout)
+    if limit is None:
         return None
     usage = _read(directory / layout.usage).strip()
     stat = dict(re.findall(r"^(\w+) (\d+)$", _read(directory / "memory.stat"), re.MULTILINE))
     # The kernel reclaims page cache before it kills anything.
     reclaimable = sum(int(stat.get(name, 0)) for name in layout.page_cache)
     used = max(0, int(usage) - reclaimable) if usage.isdigit() else 0
-    return max(0, min(limits) - used)
+    return max(0, limit - used)
 
 
 def _unescape(field: str) -> str:

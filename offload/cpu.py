@@ -10,7 +10,7 @@ import time
 import torch
 
 from offload.device import Device, Event, Stopwatch, Stream
-from offload.host_memory import available_host_bytes, resident_bytes
+from offload.host_memory import available_host_bytes, peak_resident_bytes, resident_bytes
 
 # glibc only. Other allocators offer no such call, and mostly return freed memory by themselves.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -79,6 +79,9 @@ class CpuDevice(Device):
 
     def used_bytes(self) -> int:
         return resident_bytes()
+
+    def high_water_bytes(self) -> int:
+        return peak_resident_bytes()
 
     def trim(self) -> None:
         if _malloc_trim is not None:

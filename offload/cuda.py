@@ -113,6 +113,12 @@ class CudaDevice(Accelerator):
             stats["allocated_bytes"]["all"]["current"] + stats["inactive_split_bytes"]["all"]["current"]
         )
 
+    def high_water_bytes(self) -> int:
+        return _reserved_bytes(self._index, "peak")
+
+    def take_sampled_peak(self) -> int:
+        return _reserved_bytes(self._index)
+
     def trim(self) -> None:
         """Nothing to do: at its cap the allocator returns whole free segments by itself."""
 
@@ -210,7 +216,7 @@ def _device_at(index: int) -> CudaDevice:
     return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
 
 
-def _reserved_bytes(index: int) -> int:
+def _reserved_bytes(index: int, when: str = "current") -> int:
     # The allocator's statistics are books on the host: reading them makes no context on the device.
     stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+    return int(stats["reserved_bytes"]["all"][when]) if stats else 0

@@ -45,6 +45,8 @@ class Device(ABC):
     torch_device: torch.device
     #: Whether work is queued on streams and runs later. Only then is host memory a tier of its own.
     is_accelerator: bool
+    #: Whether an allocation that would pass `capped` raises, and leaves the memory untouched.
+    enforces_cap = False
     #: Rough rates that rank ops by cost until they have been timed.
     flops_per_second: float
     bytes_per_second: float
@@ -83,6 +85,14 @@ class Device(ABC):
     def used_bytes(self) -> int:
         """What the process holds on the device, less any cache that the allocator returns by itself."""
 
+    def high_water_bytes(self) -> int:
+        """The system's own record of the process's peak on the device, or 0 if it keeps none."""
+        return 0
+
+    def take_sampled_peak(self) -> int:
+        """The most that the process was seen to hold, caches included: now, or since the last call."""
+        return self.used_bytes()
+
     @abstractmethod
     def trim(self) -> None:
         """Return freed memory that `used_bytes` still counts."""
@@ -96,6 +106,7 @@ class Accelerator(Device):
     """A device with memory of its own, and copy engines that reach pinned host memory."""
 
     is_accelerator = True
+    enforces_cap = True
 
     @abstractmethod
     def pin(self, nbytes: int) -> torch.UntypedStorage:

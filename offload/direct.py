@@ -146,6 +146,9 @@ class DirectRoute:
         self._disk.queue.submit(read, priority)
         return DirectTransfer(buffer[aligned - base : aligned - base + parcel.nbytes], read, self._disk.queue)
 
+    def retry(self) -> None:
+        self._disk.retry()
+
     def close(self) -> None:
         self._disk.close()
 

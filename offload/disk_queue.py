@@ -56,7 +56,7 @@ class DiskQueue:
 
     def __init__(self, file: SpillFile, loop: asyncio.AbstractEventLoop, bandwidth: float | None) -> None:
         self.reads, self.writes = Lane(), Lane()
-        #: The first I/O error.
+        #: The first I/O error since the owner last cleared this.
         self.failure: str | None = None
         self._file = file
         self._loop = loop

@@ -10,7 +10,7 @@ from offload.directory import StrPath, default_directory
 from offload.disk_queue import DiskQueue, Lane
 from offload.errors import OffloadError
 from offload.extents import PAGE, Extents
-from offload.spill_file import SpillFile
+from offload.spill_file import SpillFile, check_disk
 
 _LEAST_GROWTH_BYTES = 16 << 20
 _MOST_GROWTH_BYTES = 1 << 30
@@ -18,11 +18,13 @@ _MOST_GROWTH_BYTES = 1 << 30
 
 class DiskTier:
     def __init__(self, nbytes: int, directory: StrPath | None, bandwidth: float | None) -> None:
-        self._limit_bytes = nbytes // PAGE * PAGE
+        self._limit_bytes = self._cap_bytes = nbytes // PAGE * PAGE
         self._directory = None if directory is None else os.path.abspath(directory)
         self._bandwidth = bandwidth
         self._extents = Extents(self._limit_bytes)
         self._file_bytes = 0
+        #: The size that the file last had to reach, whether or not it could.
+        self._needed_bytes = 0
         self._failure: str | None = None
         self._file: SpillFile | None = None
         self._lease: service.Lease | None = None
@@ -80,6 +82,7 @@ class DiskTier:
                 or f"no room for {span} bytes in a spill file of {self._limit_bytes}: raise disk_bytes"
             )
         if offset + span > self._file_bytes:
+            self._needed_bytes = offset + span
             try:
                 self._grow_to(offset + span)
             except (OSError, RuntimeError) as error:
@@ -95,6 +98,21 @@ class DiskTier:
 
     def give_back(self, offset: int, span: int) -> None:
         self._extents.give_back(offset, span)
+
+    def retry(self) -> None:
+        """After a failure, take the whole cap into use again if the disk now does what it was asked to."""
+        if self.failure is None:
+            return
+        try:
+            check_disk(self._directory or default_directory(), self._file_bytes, self._needed_bytes)
+        except OSError:
+            return
+        lowered_bytes, self._limit_bytes = self._limit_bytes, self._cap_bytes
+        if lowered_bytes < self._cap_bytes:
+            self._extents.give_back(lowered_bytes, self._cap_bytes - lowered_bytes)
+        self._failure = None
+        if self._queue is not None:
+            self._queue.failure = None
 
     def close(self) -> None:
         self._limit_bytes = 0
@@ -116,7 +134,7 @@ class DiskTier:
 
     def _open(self) -> SpillFile:
         self._directory = self._directory or str(default_directory())
-        self._lease = service.acquire()
+        self._lease = self._lease or service.acquire()
         file = SpillFile(self._directory)
         self._queue, self._file = DiskQueue(file, self._lease.loop, self._bandwidth), file
         self._reads, self._writes = self._queue.reads, self._queue.writes

@@ -47,7 +47,7 @@ class Arena:
     """One store's part of the pool: at most `limit_bytes`, pinned as they are needed."""
 
     def __init__(self, device: Accelerator, limit_bytes: int, slab_bytes: int = _SLAB_BYTES) -> None:
-        self.limit_bytes = limit_bytes // PAGE * PAGE
+        self.limit_bytes = self._cap_bytes = limit_bytes // PAGE * PAGE
         self.pinned_bytes = 0
         self.taken_bytes = 0
         self.failure: str | None = None
@@ -95,6 +95,13 @@ class Arena:
         self._extents[slab] = Extents(nbytes)
         self.pinned_bytes += nbytes
         return True
+
+    def retry(self) -> bool:
+        """After a refusal, ask for that slab again. Returns whether the arena has just recovered."""
+        if self.failure is None:
+            return False
+        self.failure, self.limit_bytes = None, self._cap_bytes
+        return self.grow()
 
     def close(self) -> None:
         """No copy may still be using a block."""

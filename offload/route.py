@@ -39,4 +39,7 @@ class Route(Protocol):
 
     def start_reload(self, parcel: Parcel, priority: float) -> Transfer: ...
 
+    def retry(self) -> None:
+        """Test each failed tier now, and give it back its whole size if it works."""
+
     def close(self) -> None: ...

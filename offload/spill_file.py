@@ -133,6 +133,21 @@ class SpillFile:
                 os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def check_disk(directory: StrPath, held_bytes: int, needed_bytes: int) -> None:
+    """Raise `OSError` unless a file of `held_bytes` could grow to `needed_bytes`, and be written and read.
+
+    It uses a sparse file of its own, so that no parcel is at stake and no transfer has to make way.
+    """
+    last_page = needed_bytes - PAGE
+    start = min(held_bytes, last_page)
+    memory = ctypes.create_string_buffer(2 * PAGE)
+    page = [(whole_pages(ctypes.addressof(memory)), PAGE)]
+    with contextlib.closing(SpillFile(directory)) as file:
+        file.preallocate(start, needed_bytes - start)
+        file.write(last_page, page)
+        file.read(last_page, page)
+
+
 def _calls(buffers: list[memoryview]) -> Iterator[tuple[list[memoryview], int]]:
     total = sum(map(len, buffers))
     if total <= _MAX_CALL_BYTES:

@@ -260,6 +260,13 @@ class StagedRoute:
         self._offloads.pop(transfer, None)
         self._reloads.pop(transfer, None)
 
+    def retry(self) -> None:
+        with self.lock:
+            self._arena.retry()
+            if self._staging.retry():
+                self._host.overflows = True
+            self._disk.retry()
+
     def close(self) -> None:
         with self.lock:
             self._is_closed = True

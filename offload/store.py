@@ -13,6 +13,7 @@ from typing import Self
 
 import torch
 
+from offload.backoff import Backoff
 from offload.device import Accelerator, Device, Event
 from offload.direct import DirectRoute
 from offload.directory import StrPath, check_directory
@@ -66,6 +67,7 @@ class Store:
             if isinstance(device, Accelerator)
             else DirectRoute(device, self._disk)
         )
+        self._backoff = Backoff()
         self._close = weakref.finalize(self, _close_route, self._route, self._pid)
         self._close.atexit = False
 
@@ -95,8 +97,13 @@ class Store:
 
     @property
     def failure(self) -> str | None:
-        """Why a tier has shrunk or stopped, if one has. Overflow to disk can fail while no transfer does."""
+        """Why a tier has shrunk or stopped, until it recovers. It can fail while no transfer does."""
         return self._route.failure
+
+    def retry_failed_tiers(self) -> None:
+        """Call this once a step. A failed tier is tested, ever more rarely, and used again if it passes."""
+        if self._is_usable and self._backoff.is_due(has_failure=self.failure is not None):
+            self._route.retry()
 
     def has_room(self, nbytes: int) -> bool:
         """Whether `start_offload` would find space for `nbytes` now."""

@@ -16,21 +16,23 @@ from torch.utils.checkpoint import (
 )
 
 from recomputed._budget.budget import MemoryBudget
-from recomputed._errors import BudgetError
-from recomputed._ledger.tally import PrefetchEvent
-from recomputed._regions.checkpoint import checkpoint, checkpoint_sequential
-from recomputed._regions.selective import SelectiveCheckpointContext, create_selective_checkpoint_contexts
-from recomputed._regions.sessions import (
+from recomputed._checkpoint.checkpoint import checkpoint, checkpoint_sequential
+from recomputed._checkpoint.selective import SelectiveCheckpointContext, create_selective_checkpoint_contexts
+from recomputed._checkpoint.sessions import (
     GraphExecGroup,
     clear_recompute_session,
     recompute_handle,
     recompute_handle_collector_ctx,
     recompute_session_ctx,
 )
-from recomputed._regions.state import create_recompute_contexts, get_recompute_state, is_recomputing
+from recomputed._checkpoint.state import create_recompute_contexts, get_recompute_state, is_recomputing
+from recomputed._errors import BudgetError
+from recomputed._estimate.estimate import estimate
+from recomputed._estimate.result import Estimate
+from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
-from recomputed._step.step import SavedActivation
+from recomputed._step.saved import SavedActivation
 
 __all__ = [
     "SAC_IGNORED_OPS",
@@ -39,6 +41,7 @@ __all__ = [
     "CheckpointFunction",
     "CheckpointPolicy",
     "DefaultDeviceType",
+    "Estimate",
     "GraphExecGroup",
     "MemoryBudget",
     "PrefetchEvent",
@@ -53,6 +56,7 @@ __all__ = [
     "create_recompute_contexts",
     "create_selective_checkpoint_contexts",
     "detach_variable",
+    "estimate",
     "get_device_states",
     "get_recompute_state",
     "is_recomputing",

@@ -11,15 +11,16 @@ from typing import Self
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from recomputed._async_backward import run_backward
 from recomputed._budget.budget import MemoryBudget
-from recomputed._ledger.tally import PrefetchEvent
+from recomputed._compat.selftest import check_torch
+from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
 from recomputed._report.summary import summarize
 from recomputed._step import hooks
-from recomputed._step.backward import run_backward
 from recomputed._step.block import Block
 from recomputed._step.prefetch import Prefetch
-from recomputed._step.step import Policy
+from recomputed._step.saved import Policy
 from recomputed._step.steps import Steps
 from recomputed._step.worker import Worker
 
@@ -69,6 +70,7 @@ class RecomputeScheduler:
 
     def __enter__(self) -> Self:
         self._check_open()
+        check_torch()
         outer = hooks.current_block()
         if outer is not None:
             if outer is not self._block:
@@ -152,6 +154,8 @@ class RecomputeScheduler:
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"backward() needs the loss tensor, not {type(loss).__name__}.")
         self._steps.listeners.use_running_loop()
+        if self._steps.last is not None:
+            self._steps.last.leave_script("backward was awaited")
         call = functools.partial(loss.backward, gradient, retain_graph, create_graph, inputs)
         await run_backward(self._backward_worker, loss.device, call)
         await self._steps.listeners.wait_async()
@@ -160,6 +164,8 @@ class RecomputeScheduler:
         """Call `hook`, a plain or `async` function, for each finished reload or replay."""
         if not callable(hook):
             raise TypeError(f"The hook must be a function, not {type(hook).__name__}.")
+        if self._steps.last is not None:
+            self._steps.last.hand_over()
         return self._steps.listeners.register(hook)
 
     def report(self) -> Report:

@@ -1,9 +1,14 @@
+import math
 import os
 import signal
+import warnings
 
 import pytest
 import torch
 
+from recomputed._memory import invariants
+from recomputed._native import build
+from recomputed._plan import pattern
 from recomputed._step.hooks import current_block
 
 
@@ -12,6 +17,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    invariants.enabled = True
+    # Now, so that no test sees its line of progress. A failed build is a warning, and so an error.
+    with warnings.catch_warnings(action="error"):
+        build.load()
     device = torch.device(config.getoption("--device"))
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -37,6 +46,22 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def device(request):
     return torch.empty(0, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture
+def stalls_ignored(monkeypatch):
+    """A wait for a busy disk can bring a new plan, whose first step goes through Python."""
+    monkeypatch.setattr(pattern, "_STALL_SHARE", math.inf)
+
+
+@pytest.fixture(params=["native", "python"])
+def path(request, monkeypatch, stalls_ignored):
+    """The way that steps go once they repeat."""
+    if request.param == "python":
+        monkeypatch.setenv("RECOMPUTED_NATIVE", "0")
+    elif build.load() is None:
+        pytest.skip("RECOMPUTED_NATIVE=0")
+    return request.param
 
 
 @pytest.fixture(autouse=True)

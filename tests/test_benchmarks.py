@@ -1,16 +1,20 @@
 """Every benchmark at its tiny size, so that none can rot. Nothing here asserts on a measured figure."""
 
 import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from examples.benchmarks import depth, floors, gpu, overhead, prefetch, total
+from examples.benchmarks import depth, estimate, floors, gpu, overhead, prefetch, total
 from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
 from recomputed._demo import isolation
-from recomputed._demo.methods import Plain
+from recomputed._demo.methods import Plain, Scheduled
+from recomputed._demo.timing import time_methods
+from recomputed._demo.workload import Workload
 
 pytest.importorskip("transformers")
 
@@ -25,6 +29,7 @@ def one_process(monkeypatch):
         return pickle.loads(pickle.dumps(value))
 
     monkeypatch.setattr(isolation, "in_fresh_process", lambda function, malloc: sent(sent(function)()))
+    monkeypatch.setattr(isolation, "fresh_process", lambda malloc: ThreadPoolExecutor(1))
 
 
 def rows_of(out):
@@ -36,16 +41,50 @@ def rows_of(out):
     "script", [frontier, total, depth, overhead, prefetch, gpu], ids=lambda s: s.__name__
 )
 def test_each_runs_with_identical_gradients(script, capsys):
-    assert script.main(TINY) == 0
+    one_of_each_kind = ["--only", r"4 \+|checkpoint 12|iB$"] if script is frontier else []
+    assert script.main([*TINY, *one_of_each_kind]) == 0
     out = capsys.readouterr().out
     assert f"torch {torch.__version__}" in out
     assert "identical" in out
     assert "DIFFERENT" not in out
+    assert not re.search(r"\b(met|missed|targets?)\b", out, re.IGNORECASE)
+
+
+def test_the_estimate_is_set_against_measurements(capsys):
+    assert estimate.main([*TINY, "--workload", "convnet"]) == 0
+    assert sum(name.startswith("activations=") for name in rows_of(capsys.readouterr().out)) > 1
 
 
 def test_the_floors_run(capsys):
     assert floors.main(TINY) == 0
     assert float(rows_of(capsys.readouterr().out)["16 MiB to the disk and back"][0]) > 0
+
+
+def test_the_llamas_frontier_has_the_disks_floor_and_each_schedulers_path(tmp_path, capsys):
+    saved = tmp_path / "results.json"
+    assert frontier.main([*TINY, "--workload", "llama", "--only", "disk", "--json", str(saved)]) == 0
+    out = capsys.readouterr().out
+    rows = rows_of(out[: out.rindex("| Method")])
+    paths = [row[rows["Method"].index("Path")] for name, row in rows.items() if "disk=" in name]
+    assert len(paths) == 2 and set(paths) <= {"native", "python", "mixed"}
+    assert float(rows["floor: 16 MiB to the disk and back"][1]) > 0
+    assert list(results.load(saved)["llama"].floors) == ["16 MiB to the disk and back"]
+
+
+def test_varying_lengths_are_paired_by_round():
+    model, lengths = torch.nn.Linear(1, 1), []
+
+    def loss_of(batch):
+        lengths.append(batch.shape[1])
+        return model(batch).sum()
+
+    def build():
+        return Workload(model, [], loss_of, torch.ones(1, 16, 1), torch.ones(1, 1, 1))
+
+    methods = {"plain": Plain(), "scheduled": Scheduled({"activations": "1MiB"})}
+    time_methods({name: (build, overhead.VaryingLength(method)) for name, method in methods.items()}, 50)
+    assert lengths[-100::2] == lengths[-99::2]
+    assert set(lengths[-100:]) == set(range(9, 17))
 
 
 def test_a_subset_is_saved_beside_earlier_workloads(tmp_path):
@@ -56,22 +95,22 @@ def test_a_subset_is_saved_beside_earlier_workloads(tmp_path):
     assert names == {"encoder": ["plain", "checkpoint 12"], "convnet": ["plain", "checkpoint 12"]}
 
 
-def test_saved_results_are_judged_and_drawn_again(tmp_path, capsys):
+def test_saved_results_are_set_against_peers_and_drawn_again(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     points = [
         Point("plain", Family.PLAIN, 400, 1.0, 1.0, True),
         Point("checkpoint 12", Family.CHECKPOINT, 60, 1.3, 1.3, True),
         Point("activations=32MiB, disk=2GiB", Family.SCHEDULER_WITH_DISK, 62, 1.08, 1.08, True),
-        Point("activations=48MiB", Family.SCHEDULER, 70, 1.33, 1.33, True),
+        Point("activations=48MiB", Family.SCHEDULER, 55, 1.33, 1.33, True),
         Point("activations=1GiB", Family.SCHEDULER, 407, 1.05, 1.05, True),
     ]
     saved, picture = tmp_path / "results.json", tmp_path / "frontier.png"
     results.save({"llama": Frontier("a CPU", False, 25, 1.0, points, {})}, saved)
     assert frontier.main(["--replot", "--json", str(saved), "--plot", str(picture)]) == 0
     rows = rows_of(capsys.readouterr().out)
-    assert rows["activations=32MiB, disk=2GiB"][-1] == "peak missed, time met, aim missed"
-    assert rows["activations=48MiB"][-1] == "peak met, time met, aim missed"
-    assert rows["activations=1GiB"][-1] == "peak met, time missed, aim missed"
+    assert rows["activations=32MiB, disk=2GiB"][-1] == "checkpoint 12: 1.300 at 60.0 MiB"
+    assert rows["activations=48MiB"][-1] == "none; leanest is checkpoint 12: 1.300 at 60.0 MiB"
+    assert rows["activations=1GiB"][-1] == "plain: 1.000 at 400.0 MiB"
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 

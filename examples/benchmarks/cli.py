@@ -33,10 +33,6 @@ def print_table(
     print(f"### {title}\n\n{hardware}\n\n{markdown_table(header, rows)}\n", flush=True)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
 def sameness(identical: bool) -> str:
     return "identical" if identical else "DIFFERENT"
 

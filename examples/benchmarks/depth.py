@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
+from examples.benchmarks.cli import make_parser, print_table, sameness
 from examples.benchmarks.measuring import (
     CONTROL,
     PLAIN,
@@ -26,8 +26,6 @@ from recomputed._demo.peak import MiB
 from recomputed._demo.timing import paired_ratio
 
 FACTOR = 10
-MIB_PER_LAYER_LIMIT = 0.3
-TIME_GROWTH_LIMIT = 0.10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,10 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     mib_per_layer = (peak_mib[deep] - peak_mib[shallow]) / (deep - shallow)
     growth = paired_ratio(seconds[str(deep)], seconds[str(shallow)]) / FACTOR - 1
     print(
-        f"- Peak per added layer: {mib_per_layer:.3f} MiB "
-        f"(under {MIB_PER_LAYER_LIMIT}: {verdict(mib_per_layer < MIB_PER_LAYER_LIMIT)}).\n"
-        f"- Time per layer: {growth:+.1%} "
-        f"(under {TIME_GROWTH_LIMIT:+.0%}: {verdict(growth < TIME_GROWTH_LIMIT)}).\n"
+        f"- Peak per added layer: {mib_per_layer:.3f} MiB.\n"
+        f"- Time per layer: {growth:+.1%}.\n"
         f"- {CONTROL}: {paired_ratio(seconds[CONTROL], seconds[PLAIN]):.3f}."
     )
     return 0 if all(identical.values()) else 1

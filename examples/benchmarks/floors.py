@@ -47,6 +47,9 @@ class EmptyHooks(Method):
 class BesideTraffic(Method):
     requests: int
 
+    def __str__(self) -> str:
+        return f"{self.requests * REQUEST_MIB} MiB to the disk and back"
+
     @contextlib.contextmanager
     def start(self, workload: Workload) -> Iterator[Runner]:
         device = device_for(workload.device)
@@ -67,14 +70,18 @@ class BesideTraffic(Method):
             yield Runner(step)
 
 
+def disk_floor(tiny: bool) -> BesideTraffic:
+    return BesideTraffic(1 if tiny else 12)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser(__doc__).parse_args(argv)
     build = partial(build_llama, args.tiny)
-    requests = 1 if args.tiny else 12
+    disk = disk_floor(args.tiny)
     methods = {
         PLAIN: Plain(),
         "an empty dispatch mode and empty hooks": EmptyHooks(),
-        f"{requests * REQUEST_MIB} MiB to the disk and back": BesideTraffic(requests),
+        str(disk): disk,
     }
     seconds = measure_time({name: (build, method) for name, method in methods.items()}, args.rounds)
     rows = [[name, f"{paired_ratio(times, seconds[PLAIN]):.3f}"] for name, times in seconds.items()]

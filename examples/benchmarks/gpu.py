@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 
-from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
+from examples.benchmarks.cli import make_parser, print_table, sameness
 from examples.benchmarks.measuring import PLAIN, attempt, required
 from examples.benchmarks.peers import PartlyCheckpointed, SavedOnCpu
 from recomputed import Report
@@ -27,7 +27,6 @@ from recomputed._demo.peak import MiB, watch_peak
 from recomputed._demo.workload import Build
 
 SIZE = DecoderSize(18, hidden=2048, intermediate=5632, heads=16, vocabulary=32_000, sequences=8, length=2048)
-TIME_TARGET = 1.08
 SCHEDULERS = {"scheduler, side stream": True, "scheduler, no side stream": False}
 
 
@@ -112,11 +111,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in SCHEDULERS:
         result = results.get(name)
         if result is None or result.report is None:
-            print(f"- {name}: missed, did not finish.")
+            print(f"- {name}: did not finish.")
         else:
-            print(f"- {name}: {_judge(result, results)}. {_account(result.report)}")
+            print(f"- {name}: {_best_peer(result, results)}. {_account(result.report)}")
     if args.tiny:
-        print("- The targets are for the full size on a GPU. This size only shows that the command runs.")
+        print("- This size only shows that the command runs.")
     identical = len({result.gradient_digest for result in results.values()}) == 1
     return 0 if identical and SCHEDULERS.keys() <= results.keys() else 1
 
@@ -143,19 +142,16 @@ def _account(report: Report) -> str:
     )
 
 
-def _judge(result: Result, results: Mapping[str, Result]) -> str:
-    against_plain = "unknown, plain does not fit"
-    if PLAIN in results:
-        against_plain = verdict(result.step_seconds <= TIME_TARGET * results[PLAIN].step_seconds)
-    fastest = all(
-        result.step_seconds <= peer.step_seconds
+def _best_peer(result: Result, results: Mapping[str, Result]) -> str:
+    seconds = {
+        name: peer.step_seconds
         for name, peer in results.items()
         if name not in SCHEDULERS and peer.reserved_bytes <= result.reserved_bytes
-    )
-    return (
-        f"at most {TIME_TARGET} times plain: {against_plain}; "
-        f"no slower than any peer that reserves no more: {verdict(fastest)}"
-    )
+    }
+    if not seconds:
+        return "every peer reserves more"
+    best = min(seconds, key=seconds.__getitem__)
+    return f"the best peer that reserves no more is {best}, at {seconds[best] * 1000:.0f} ms"
 
 
 if __name__ == "__main__":

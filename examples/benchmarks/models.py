@@ -18,10 +18,13 @@ REFERENCE = DecoderSize(
 
 
 def build_llama(tiny: bool, layers: int = LAYERS) -> Workload:
+    return build_llama_of(replace(TINY_DECODER if tiny else REFERENCE, layers=layers))
+
+
+def build_llama_of(size: DecoderSize) -> Workload:
     # Imported here because it takes seconds, and the other workloads do without it.
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    size = replace(TINY_DECODER if tiny else REFERENCE, layers=layers)
     torch.manual_seed(0)
     config = LlamaConfig(
         hidden_size=size.hidden,

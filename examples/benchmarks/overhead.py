@@ -1,74 +1,114 @@
-"""Host time per op. A GPU launches an op in microseconds, so Python's share of each one limits the speed.
+"""The tiny workload: a Llama whose arithmetic is next to free, so that the host's time for each op shows.
 
-The tensors are so small that the arithmetic is next to free. The time that a method adds to the whole plain
-step, backward included, is divided by the number of ops in the forward.
+It stands for a GPU whose kernels are shorter than their launches. It runs on one thread. Time is the median
+ratio to the plain step of the same round, which has the same number of tokens.
 """
 
 from __future__ import annotations
 
+import contextlib
+import random
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import ClassVar
 
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch
 
-from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
-from examples.benchmarks.measuring import CONTROL, PLAIN, measure_time, same_gradients
+from examples.benchmarks.cli import make_parser, print_table, sameness
+from examples.benchmarks.measuring import CONTROL, PLAIN
+from examples.benchmarks.models import build_llama_of
 from examples.benchmarks.peers import PartlyCheckpointed
-from recomputed._demo.decoder import DecoderSize, build_decoder
-from recomputed._demo.methods import Method, Plain, Scheduled
+from recomputed._demo import isolation
+from recomputed._demo.decoder import DecoderSize
+from recomputed._demo.devices import describe_hardware
+from recomputed._demo.methods import Method, Plain, Runner, Scheduled
+from recomputed._demo.timing import paired_ratio, time_methods
 from recomputed._demo.trial import run_trial
+from recomputed._demo.workload import Workload
 
-SIZE = DecoderSize(24, hidden=32, intermediate=64, heads=2, vocabulary=32, sequences=1, length=16)
-SELECTIVE = "torch selective checkpoint"
+SIZE = DecoderSize(24, hidden=32, intermediate=64, heads=2, vocabulary=64, sequences=1, length=16)
+FEWEST_TOKENS = 9
+VARYING = f"{FEWEST_TOKENS} to {SIZE.length} tokens"
+#: The steps whose gradients are compared: those that settle, and as many steady ones.
+CHECKED_STEPS = 2 * Scheduled.settling_steps
 
 
-class OpCounter(TorchDispatchMode):
-    count = 0
+@dataclass(frozen=True)
+class VaryingLength(Method):
+    """Cuts each step's batch to a random length. All settle alike, so a round has one length for all."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += 1
-        return op(*args, **(kwargs or {}))
+    method: Method
+    settling_steps: ClassVar[int] = Scheduled.settling_steps
+
+    def start(self, workload: Workload) -> contextlib.AbstractContextManager[Runner]:
+        lengths = random.Random(0)
+
+        def loss_of(batch: torch.Tensor) -> torch.Tensor:
+            return workload.loss_of(batch[:, : lengths.randint(FEWEST_TOKENS, batch.shape[1])])
+
+        return self.method.start(replace(workload, loss_of=loss_of))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    time: float
+    step_seconds: float
+    path: str
+    identical: bool
+
+
+def measure(size: DecoderSize, rounds: int) -> dict[str, Outcome]:
+    build = partial(build_llama_of, size)
+    at_half = Scheduled({"activations": build().saved_bytes() // 2})
+    methods: dict[str, Method] = {
+        PLAIN: Plain(),
+        CONTROL: Plain(),
+        "torch checkpoint": PartlyCheckpointed(full=size.layers),
+        "torch selective checkpoint": PartlyCheckpointed(selective=size.layers),
+        "scheduler, with room to spare": Scheduled({"activations": "1GiB"}),
+        "scheduler, at half of the saved bytes": at_half,
+        f"{PLAIN}, {VARYING}": VaryingLength(Plain()),
+        f"scheduler, the same budget, {VARYING}": VaryingLength(at_half),
+    }
+    trials = {name: run_trial(build, method, CHECKED_STEPS) for name, method in methods.items()}
+    seconds = time_methods({name: (build, method) for name, method in methods.items()}, rounds)
+    outcomes = {}
+    for name, trial in trials.items():
+        baseline = f"{PLAIN}, {VARYING}" if isinstance(methods[name], VaryingLength) else PLAIN
+        outcomes[name] = Outcome(
+            time=paired_ratio(seconds[name], seconds[baseline]),
+            step_seconds=statistics.median(seconds[name]),
+            path=trial.report.path if trial.report else "",
+            identical=trial.gradient_digests == trials[baseline].gradient_digests,
+        )
+    return outcomes
+
+
+def measure_on_one_thread(size: DecoderSize, rounds: int) -> tuple[str, dict[str, Outcome]]:
+    """The hardware, and each method's outcome."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return describe_hardware(torch.device("cpu")), measure(size, rounds)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser(__doc__).parse_args(argv)
+    args = make_parser(__doc__, rounds=101).parse_args(argv)
     size = replace(SIZE, layers=4) if args.tiny else SIZE
-    build = partial(build_decoder, size)
-    workload = build()
-    with OpCounter() as ops:
-        workload.forward()
-    methods: dict[str, Method] = {
-        PLAIN: Plain(),
-        "torch checkpoint": PartlyCheckpointed(full=size.layers),
-        SELECTIVE: PartlyCheckpointed(selective=size.layers),
-        "scheduler, with room to spare": Scheduled({"activations": "1GiB"}),
-        "scheduler, with just enough room": Scheduled({"activations": workload.saved_bytes() * 5 // 4}),
-        "scheduler, at half the saved bytes": Scheduled({"activations": workload.saved_bytes() // 2}),
-    }
-    trials = {name: run_trial(build, method, method.settling_steps + 1) for name, method in methods.items()}
-    identical = {name: same_gradients(trial, trials[PLAIN]) for name, trial in trials.items()}
-    seconds = measure_time({name: (build, method) for name, method in methods.items()}, args.rounds)
-    added = {
-        name: statistics.median(a - b for a, b in zip(times, seconds[PLAIN], strict=True)) / ops.count
-        for name, times in seconds.items()
-    }
-
-    rows = []
-    for name, times in seconds.items():
-        row = [name, f"{statistics.median(times) * 1000:.1f}", f"{added[name] * 1e6:.1f}"]
-        if name != CONTROL:
-            row.append(sameness(identical[name]))
-            row.append(
-                verdict(added[name] < added[SELECTIVE]) if isinstance(methods[name], Scheduled) else ""
-            )
-        rows.append(row)
-    header = ["Method", "Step ms", "Added microseconds an op", "Gradients", "Below selective"]
-    print_table(f"Host time for {ops.count} forward ops ({size}), {args.rounds} rounds", header, rows)
-    return 0 if all(identical.values()) else 1
+    run = partial(measure_on_one_thread, size, args.rounds)
+    hardware, outcomes = isolation.in_fresh_process(run, isolation.MALLOC_FOR_TIME)
+    rows = [
+        [name, f"{each.time:.3f}", f"{each.step_seconds * 1000:.1f}", each.path, sameness(each.identical)]
+        for name, each in outcomes.items()
+    ]
+    title = f"Llama, {size}: time over the plain step, {args.rounds} rounds"
+    print_table(title, ["Method", "Time", "Step ms", "Path", "Gradients"], rows, hardware)
+    return 0 if all(outcome.identical for outcome in outcomes.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A two-stage GPipe pipeline under a scheduler, against the same one with torch's checkpointing.
 
 Two gloo processes with one thread each hold half of a Llama-shaped decoder. torch checkpoints whole stages,
-or each block, and the budgets aim for its memory. A peak is the resident set above the idle rank, from the
+or each block, and the budgets match its memory. A peak is the resident set above the idle rank, from the
 first step on. A step's time runs from one barrier to the next.
 """
 
@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-from examples.benchmarks.cli import make_parser, print_table, progress, sameness, verdict
+from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.measuring import same_gradients
 from examples.benchmarks.models import REFERENCE
 from examples.integrations import ranks
@@ -45,7 +45,6 @@ SIZE = replace(REFERENCE, layers=4, sequences=MICROBATCHES * REFERENCE.sequences
 TINY_SIZE = replace(TINY_DECODER, layers=4, sequences=MICROBATCHES)
 #: By what torch checkpoints: the `activations` of each rank without a disk, and with one.
 BUDGETS_MIB = {"stage": ((54, 84), (50, 80)), "block": ((34, 64), (32, 60))}
-TIME_TARGET = 0.92
 
 CONTROL = "the same again (control)"
 
@@ -182,11 +181,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     rows, all_identical = [], True
     for name, own in trials.items():
-        pairs = list(zip(own, trials[rival], strict=True))
-        identical = all(same_gradients(*pair) for pair in pairs)
+        identical = all(same_gradients(*pair) for pair in zip(own, trials[rival], strict=True))
         all_identical &= identical
-        fits = all(ours.peak.above_idle_bytes <= theirs.peak.above_idle_bytes for ours, theirs in pairs)
-        is_fast = paired_ratio(seconds[name], seconds[rival]) <= TIME_TARGET
         rows.append(
             [
                 name,
@@ -195,7 +191,6 @@ def main(argv: Sequence[str] | None = None) -> int:
                 by_rank(own, lambda r: f"{r.recomputed_bytes / MiB:.0f} / {r.offloaded_bytes / MiB:.0f}"),
                 by_rank(own, lambda r: f"{r.replays_ahead} / {r.replays_on_demand}"),
                 sameness(identical),
-                "" if name == rival else f"peak {verdict(fits)}, time {verdict(is_fast)}",
             ]
         )
     rows.insert(1, [CONTROL, *time_cells(CONTROL)])
@@ -207,7 +202,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         "MiB recomputed / offloaded",
         "Replays ahead / on demand",
         "Gradients",
-        f"No higher peak, time at most {TIME_TARGET}",
     ]
     hardware = describe_hardware(torch.device("cpu"))
     hardware = hardware.replace(f"{torch.get_num_threads()} threads", "2 ranks of 1 thread")

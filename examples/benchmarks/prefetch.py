@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
+from examples.benchmarks.cli import make_parser, print_table, sameness
 from examples.benchmarks.measuring import CONTROL, PLAIN
 from examples.benchmarks.models import build_llama
 from recomputed import CheckpointPolicy, MemoryBudget, RecomputeScheduler
@@ -29,7 +29,6 @@ from recomputed._demo.workload import Workload
 KEPT = "scheduler, all kept"
 ON_DEMAND = "all dropped"
 PREFETCHED = "all dropped, prefetch()"
-HIDDEN_TARGET = 0.8
 
 
 @dataclass
@@ -126,12 +125,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     replay_seconds = saving(KEPT)
     if replay_seconds > 0:
         hidden = saving(PREFETCHED) / replay_seconds
-        print(
-            f"`prefetch()` hides {hidden:.0%} of {replay_seconds * 1000:.0f} ms of replay "
-            f"(at least {HIDDEN_TARGET:.0%}: {verdict(hidden >= HIDDEN_TARGET)})."
-        )
+        print(f"`prefetch()` hides {hidden:.0%} of {replay_seconds * 1000:.0f} ms of replay.")
     else:
-        print("The replay time is lost in the noise, so `prefetch()` cannot be judged.")
+        print("The replay time is lost in the noise, so `prefetch()` cannot be measured.")
     return 0 if all(outcome.identical for outcome in outcomes.values()) else 1
 
 

@@ -1,27 +1,30 @@
 """Does `total` hold as a user would meet it: with the default malloc, which keeps freed tensors resident?
 
 The budget is the idle process plus 200 MiB, and the peak is the kernel's own high-water mark. `total` covers
-a whole process, so each method is timed alone in its own, and the times are noisier than interleaved ones.
+a whole process, so each method has its own, and they take turns. A turn is two steps, of which the second is
+timed: like a step in a training loop, it follows another at once. `--pause` times the first.
 """
 
 from __future__ import annotations
 
 import contextlib
-import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from examples.benchmarks.cli import make_parser, print_table, sameness, verdict
-from examples.benchmarks.measuring import CONTROL, PLAIN, attempt, required, same_gradients
+from examples.benchmarks.cli import make_parser, print_table, progress, sameness
+from examples.benchmarks.measuring import CONTROL, PLAIN
 from examples.benchmarks.models import build_llama
+from recomputed._demo import isolation
 from recomputed._demo.isolation import MALLOC_DEFAULT
 from recomputed._demo.methods import Checkpointed, Method, Plain, Runner, Scheduled
-from recomputed._demo.peak import MiB, resident_bytes
-from recomputed._demo.trial import run_trial
-from recomputed._demo.workload import Workload
+from recomputed._demo.peak import MiB, Peak, resident_bytes, watch_peak
+from recomputed._demo.timing import interleave, paired_ratio
+from recomputed._demo.workload import Build, Workload
+
+T = TypeVar("T")
 
 HEADROOM_MIB = 200
 
@@ -37,8 +40,43 @@ class AboveIdle(Method):
         return Scheduled({"total": resident_bytes() + HEADROOM_MIB * MiB, "disk": self.disk}).start(workload)
 
 
+class _Run:
+    def __init__(self, build: Build, method: Method) -> None:
+        self.workload, self.stack = build(), contextlib.ExitStack()
+        self.digests: set[str] = set()
+        self.workload.warm_up()
+        self.peak = self.stack.enter_context(watch_peak(self.workload.device))
+        self.runner = self.stack.enter_context(method.start(self.workload))
+
+
+#: What each process keeps between calls.
+_runs: dict[str, _Run] = {}
+
+
+def _start(name: str, build: Build, method: Method) -> None:
+    _runs[name] = _Run(build, method)
+    _steps(name, method.settling_steps)
+
+
+def _steps(name: str, count: int) -> float:
+    """Return the time of the last."""
+    run = _runs[name]
+    for _ in range(count):
+        _, seconds = run.workload.timed(run.runner.step)
+        run.digests.add(run.workload.gradient_digest())
+    return seconds
+
+
+def _finish(name: str) -> tuple[Peak, set[str]]:
+    run = _runs.pop(name)
+    run.stack.close()
+    return run.peak, run.digests
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser(__doc__, rounds=10).parse_args(argv)
+    parser = make_parser(__doc__, rounds=15)
+    parser.add_argument("--pause", action="store_true", help="time steps that follow a pause")
+    args = parser.parse_args(argv)
     build = partial(build_llama, args.tiny)
     methods = {
         PLAIN: Plain(),
@@ -47,30 +85,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"total=idle+{HEADROOM_MIB}MiB": AboveIdle(),
         f"total=idle+{HEADROOM_MIB}MiB, disk=2GiB": AboveIdle("2GiB"),
     }
-    outcomes = {
-        name: attempt(
-            name, partial(run_trial, build, method, method.settling_steps + args.rounds), MALLOC_DEFAULT
-        )
-        for name, method in methods.items()
-    }
-    plain = required(outcomes[PLAIN], PLAIN)
-    plain_seconds = statistics.median(plain.step_seconds[-args.rounds :])
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(isolation.fresh_process(MALLOC_DEFAULT)) for name in methods}
+
+        def call(name: str, function: Callable[..., T], *args: object) -> T:
+            return processes[name].submit(function, name, *args).result()
+
+        for name, method in methods.items():
+            progress(f"starting {name}")
+            call(name, _start, build, method)
+        turns = {name: partial(call, name, _steps, 1 if args.pause else 2) for name in methods}
+        seconds = interleave(turns, args.rounds)
+        outcomes = {name: call(name, _finish) for name in methods}
 
     rows, sound = [], True
-    for name, trial in outcomes.items():
-        if isinstance(trial, str):
-            rows.append([name, trial])
-            sound = False
-            continue
-        identical = same_gradients(trial, plain)
+    for name, (peak, digests) in outcomes.items():
+        identical = len(digests | outcomes[PLAIN][1]) == 1
         sound &= identical
-        peak_mib = trial.peak.above_idle_bytes / MiB
-        time = statistics.median(trial.step_seconds[-args.rounds :]) / plain_seconds
-        result = verdict(peak_mib <= HEADROOM_MIB) if isinstance(methods[name], AboveIdle) else ""
-        idle = f"{trial.peak.idle_bytes / MiB:.0f}"
-        rows.append([name, idle, f"{peak_mib:.1f}", f"{time:.2f}", sameness(identical), result])
-    header = ["Method", "Idle MiB", "Peak above idle", "Time", "Gradients", f"At most {HEADROOM_MIB} MiB"]
-    print_table(f"`total` with the default malloc, {args.rounds} timed steps", header, rows)
+        idle, above = f"{peak.idle_bytes / MiB:.0f}", f"{peak.above_idle_bytes / MiB:.1f}"
+        rows.append(
+            [name, idle, above, f"{paired_ratio(seconds[name], seconds[PLAIN]):.2f}", sameness(identical)]
+        )
+    header = ["Method", "Idle MiB", "Peak above idle", "Time", "Gradients"]
+    print_table(f"`total` with the default malloc, {args.rounds} rounds", header, rows)
     return 0 if sound else 1
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
 
 from offload import directory
+from recomputed._budget import slips
 from recomputed._budget.sizes import parse_rate, parse_size
 
 
@@ -35,38 +35,31 @@ class MemoryBudget:
     disk_bandwidth: int | str | None = None
 
     def __post_init__(self) -> None:
+        given = dict(vars(self))
         if self.total is None and self.activations is None:
             self._set("total", "90%")
         self._set("disk", parse_size("disk", 0 if self.disk is None else self.disk))
         for field in ("total", "activations", "host"):
-            if (given := getattr(self, field)) is not None:
-                self._set(field, parse_size(field, given))
+            if given[field] is not None:
+                self._set(field, parse_size(field, given[field]))
         if self.total == 0:
             raise ValueError("total=0 leaves no room for the process itself. Write a size such as '8GiB'.")
         if self.disk_bandwidth is not None:
             self._set("disk_bandwidth", parse_rate("disk_bandwidth", self.disk_bandwidth))
-        self._check_directory()
-
-    def _check_directory(self) -> None:
         if self.disk_dir is not None:
-            if not isinstance(self.disk_dir, str | os.PathLike):
-                raise TypeError(f"disk_dir={self.disk_dir!r} is not a path. Give the path of a directory.")
-            path = os.path.abspath(os.path.expanduser(self.disk_dir))
-            try:
-                directory.check_directory(path)
-            except ValueError as error:
-                raise ValueError(f"disk_dir: {error}") from None
-            self._set("disk_dir", path)
-        elif self.disk:
-            path = os.fspath(directory.default_directory())
-        else:
-            return
-        if directory.is_ram_backed(path):
-            warnings.warn(
-                f"disk_dir {path!r} is RAM-backed, so spilling to it saves no memory. "
-                "Set disk_dir to a directory on a disk.",
-                stacklevel=4,
-            )
+            self._set("disk_dir", _checked_directory(self.disk_dir))
+        slips.warn_about(given, vars(self))
 
     def _set(self, field: str, value: object) -> None:
         object.__setattr__(self, field, value)
+
+
+def _checked_directory(given: object) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"disk_dir={given!r} is not a path. Give the path of a directory.")
+    path: str = os.path.abspath(os.path.expanduser(given))
+    try:
+        directory.check_directory(path)
+    except ValueError as error:
+        raise ValueError(f"disk_dir: {error}") from None
+    return path

@@ -2,96 +2,143 @@
 
     total = other + what the ledger holds + margin
 
-`other` is measured at packs and unpacks. The margin covers what ops allocate between two such looks.
+`other` is measured at packs and unpacks. The margin covers what ops allocate between two such looks. A
+forward op needs little of it, because one that meets the allocator's cap is tried again after an eviction.
 """
 
 from __future__ import annotations
 
+import collections
 import time
 
 from offload import Device
-from recomputed._budget.sizes import format_apart, format_bytes
-from recomputed._errors import BudgetError
+from recomputed._budget.lesson import Lesson
+from recomputed._budget.outlook import Outlook
 
 # An allocation that matters takes longer than this, and a look costs about a hundredth of it.
 _LOOK_EVERY_SECONDS = 3e-4
 # A page becomes resident only when it is touched, and no host touches this many bytes a second. So with
 # gigabytes to spare, looks can be further apart. An accelerator hands out any amount at once.
 _HOST_GROWTH_BOUND = 1e12
-# A backward op holds its incoming gradient, its result and a temporary.
-_TEMPORARIES = 3
+# Beside its result, an op may hold this many tensors of the largest size. Under a cap that is allowed for
+# only up to these shares of `total` and of the free room, or one huge tensor would count three times.
+_TEMPORARIES = 2
+_TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
+_REMEMBERED_STEPS = 8
 
 
 class Monitor:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.total_bytes = 0
-        self.other_bytes = 0
-        #: What the ledger should aim for in this step, leaving room for what is known to come.
+        self.other_bytes = self.other_at_start = 0
+        #: What the forward should aim for, leaving room for what is known to come.
         self.target_bytes = 0
-        self._other_at_start = 0
-        self._other_after_trim = 0
-        self._largest_bytes = 0
+        self._outlook = Outlook()
+        self._other_after_trim = self._gradient_bytes = self._largest_bytes = self._tick = 0
+        #: How much of the free room could not be used for activations at the turn: now, and in past steps.
         self._growth_bytes: int | None = None
-        self._step_growth_bytes: int | None = None
+        self._past_growth: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_STEPS)
+        self._steps_seen = self._least_room_bytes = 0
+        # From allocations that met the cap.
+        self._forward_growth, self._backward_extra = Lesson(), Lesson()
+        self._extra_gradient_bytes = 0
         self._next_look_at = 0.0
 
-    def begin_step(self, total_bytes: int, held_bytes: int, *, was_short: bool) -> None:
-        self.total_bytes = total_bytes
-        if self._step_growth_bytes is not None:
-            self._growth_bytes = max(self._step_growth_bytes, int(0.9 * (self._growth_bytes or 0)))
-        self._step_growth_bytes = None
+    def begin_step(self, total_bytes: int, held_bytes: int, outlook: Outlook, *, was_short: bool) -> None:
+        self.total_bytes = self._least_room_bytes = total_bytes
+        self._outlook = outlook
+        self._gradient_bytes = self._largest_bytes = self._tick = 0
+        self._forward_growth.count_step()
+        self._backward_extra.count_step()
+        if self._growth_bytes is not None:
+            self._steps_seen += 1
+            if self._steps_seen == 2:
+                # What the first step allocated for good is part of `other` by now.
+                self._past_growth.clear()
+            self._past_growth.append(self._growth_bytes)
+        self._growth_bytes = None
         self._measure(held_bytes)
-        if was_short or self._growth_bytes is None or self.other_bytes > total_bytes / 2:
-            self.trim(held_bytes)
-        self._other_at_start = self.other_bytes
-        if self._growth_bytes is None:
-            # Gradients and temporaries have not been seen yet.
-            self.target_bytes = max(0, total_bytes - self.other_bytes) // 2
-        else:
-            self.target_bytes = max(0, self.room_bytes - self._growth_bytes)
+        if was_short or not self._past_growth or self.other_bytes > total_bytes / 2:
+            self.trim(held_bytes, force=not self._past_growth)
+        self.other_at_start = self.other_bytes
+        # At first, gradients and temporaries have not been seen.
+        growth_bytes = max(self._past_growth, default=self._free_bytes // 2)
+        self.target_bytes = max(0, self._free_bytes - max(growth_bytes, self._forward_growth.nbytes or 0))
+
+    @property
+    def _free_bytes(self) -> int:
+        return max(0, self.total_bytes - self.other_at_start)
 
     @property
     def room_bytes(self) -> int:
         """What the ledger may hold now."""
-        return self.total_bytes - self.other_bytes - self._margin_bytes
+        return self.total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
 
     @property
-    def _margin_bytes(self) -> int:
-        wanted = _TEMPORARIES * self._largest_bytes + self.total_bytes // 100
-        return max(0, min(wanted, (self.total_bytes - self._other_at_start) // 2))
+    def aim_bytes(self) -> int:
+        return self.room_bytes if self._outlook.in_backward else min(self.room_bytes, self.target_bytes)
 
-    def look(self, held_bytes: int, largest_bytes: int) -> bool:
+    @property
+    def _most_temporary_bytes(self) -> int:
+        if self._device.enforces_cap:
+            return int(min(self.total_bytes * _TOTAL_SHARE, self._free_bytes * _FREE_SHARE))
+        return self._free_bytes // 2
+
+    @property
+    def _slack_bytes(self) -> int:
+        count = _TEMPORARIES + (not self._outlook.in_backward)
+        temporary_bytes = min(count * self._largest_bytes, self._most_temporary_bytes)
+        return temporary_bytes + min(self.total_bytes // 100, self._free_bytes // 2)
+
+    def look(self, held_bytes: int, tick: int, *, force: bool = False) -> bool:
         """Return whether `room_bytes` may have changed."""
-        if largest_bytes > self._largest_bytes:
-            self._largest_bytes = largest_bytes
-        elif time.perf_counter() < self._next_look_at:
+        outlook = self._outlook
+        if not force and outlook.largest_bytes == self._largest_bytes and self.seconds_to_next_look > 0:
             return False
+        outlook.look(tick)
+        self._largest_bytes, self._tick, self._gradient_bytes = outlook.largest_bytes, tick, 0
+        if outlook.in_backward:
+            self._gradient_bytes = outlook.gradient_bytes(tick)
+            # What was learned at the logits, or on a longer batch, shrinks with the tensors.
+            scale = min(1, self._gradient_bytes / max(self._extra_gradient_bytes, 1))
+            self._gradient_bytes += int(scale * (self._backward_extra.nbytes or 0))
         self._measure(held_bytes)
         return True
 
+    @property
+    def seconds_to_next_look(self) -> float:
+        return self._next_look_at - time.perf_counter()
+
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
-        if force or self.other_bytes - self._other_after_trim > self._margin_bytes // 4:
+        if force or self.other_bytes - self._other_after_trim > self._slack_bytes // 4:
             self._device.trim()
             self._measure(held_bytes)
             self._other_after_trim = self.other_bytes
 
     def note_growth(self) -> None:
         """Remember, for the next step, what the rest needs while the ledger is at its fullest."""
-        growth = self.other_bytes - self._other_at_start
-        self._step_growth_bytes = max(self._step_growth_bytes or 0, growth)
+        share_left = self._outlook.share_left(self._tick) if self._outlook.in_backward else 0
+        if share_left > 0.5:
+            # The ledger drains as backward goes on, so gradients that come later leave it more.
+            growth_bytes = self._free_bytes - int(max(self.room_bytes, 0) / min(share_left, 1))
+            self._growth_bytes = max(self._growth_bytes or 0, growth_bytes)
+        self._least_room_bytes = min(self._least_room_bytes, self.room_bytes)
 
-    def error(self, place: str, activation_bytes: int) -> BudgetError:
-        needed = self.other_bytes + activation_bytes
-        need, limit = format_apart(needed, self.total_bytes)
-        return BudgetError(
-            f"{place} needs {need} at once, but total={limit}. "
-            f"Of that, {format_bytes(self.other_bytes)} is outside the scheduler's control (weights, "
-            "gradients, optimizer state, temporaries, tensors that the program holds). "
-            "Raise total, shrink the batch, or add a tier with host= or disk=.",
-            needed,
-        )
+    def total_for(self, held_bytes: int) -> int:
+        """The `total` at which a step like this one could hold that much all through."""
+        return self.total_bytes + int(1.2 * (held_bytes - self._least_room_bytes))
+
+    def note_shortage(self, held_bytes: int, evicted_bytes: int) -> None:
+        """An allocation has met the cap, and fits now that only `held_bytes` are left."""
+        if self._outlook.in_backward:
+            expected_bytes = self._outlook.gradient_bytes(self._tick)
+            extra_bytes = self._gradient_bytes - expected_bytes + evicted_bytes
+            self._backward_extra.learn(max(extra_bytes, self._backward_extra.nbytes or 0))
+            self._extra_gradient_bytes = expected_bytes
+        else:
+            self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
 
     def _measure(self, held_bytes: int) -> None:
         used_bytes = self._device.used_bytes()
@@ -100,4 +147,7 @@ class Monitor:
         seconds = _LOOK_EVERY_SECONDS
         if not self._device.is_accelerator:
             seconds = max(seconds, (self.total_bytes - used_bytes) / _HOST_GROWTH_BOUND)
+        elif _TEMPORARIES * self._gradient_bytes > self._most_temporary_bytes:
+            # The margin has room for only one of these gradients.
+            seconds = 0
         self._next_look_at = time.perf_counter() + seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 _NUMBER = r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)"
@@ -48,6 +48,16 @@ def format_apart(first_bytes: int, second_bytes: int) -> tuple[str, str]:
     """Two sizes, in full if rounding would make them look the same."""
     first, second = format_bytes(first_bytes), format_bytes(second_bytes)
     return (first, second) if first != second else (f"{first_bytes} bytes", f"{second_bytes} bytes")
+
+
+def format_sum(parts: Sequence[int], limit_bytes: int) -> tuple[str, str, list[str]]:
+    """Their sum, a limit below it, and the parts. As printed, the parts add up and the sum is the larger."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        *tenths, limit = (math.ceil(nbytes / scale * 10) for nbytes in (*parts, limit_bytes))
+        if limit >= 100 and math.ceil(sum(parts) / scale * 10) > limit:
+            need, allowed, *texts = (f"{each / 10:g} {unit}" for each in (sum(tenths), limit, *tenths))
+            return need, allowed, texts
+    return f"{sum(parts)} bytes", f"{limit_bytes} bytes", [f"{nbytes} bytes" for nbytes in parts]
 
 
 def _parse_bytes(field: str, given: object, suffix: re.Pattern[str] | None = None) -> int:

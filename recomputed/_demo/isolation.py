@@ -6,7 +6,7 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,8 +20,15 @@ MALLOC_DEFAULT: Mapping[str, str] = {}
 
 def in_fresh_process(function: Callable[[], T], malloc: Mapping[str, str]) -> T:
     """Call a picklable function in a new interpreter whose only malloc settings are `malloc`."""
+    with fresh_process(malloc) as process:
+        return process.submit(function).result()
+
+
+@contextlib.contextmanager
+def fresh_process(malloc: Mapping[str, str]) -> Iterator[Executor]:
+    """The same for any number of calls."""
     with _environment(malloc), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function).result()
+        yield pool
 
 
 @contextlib.contextmanager

@@ -96,8 +96,8 @@ class Scheduled(Method):
     budget: Mapping[str, Any]
     side_stream: bool = True
 
-    # A scheduler learns over its first three steps.
-    settling_steps: ClassVar[int] = 4
+    # A scheduler measures and plans over its first steps.
+    settling_steps: ClassVar[int] = 6
 
     def __str__(self) -> str:
         return ", ".join(f"{field}={value}" for field, value in self.budget.items())

@@ -10,8 +10,9 @@ import itertools
 import sys
 from typing import NamedTuple
 
+from recomputed._graph.rows import Action
 from recomputed._plan.link import Trip
-from recomputed._plan.trace import Action, Trace
+from recomputed._plan.trace import Trace
 
 NEVER = sys.maxsize
 
@@ -38,12 +39,14 @@ class Profile:
             else Action.RECOMPUTE
             for value in trace.values
         ]
+        #: Every change to `actions` so far.
+        self.changes: list[tuple[int, Action]] = []
         self.extra_seconds = 0.0
         self._trips: dict[int, Trip] = {}
         self._replayed_at = [NEVER] * len(trace.ops)
         self._readers: dict[int, list[int]] = {}
         self._outputs: list[list[int]] = [[] for _ in trace.ops]
-        self._changes = [0] * (len(trace.seconds_at) + 1)
+        self._steps = [0] * (len(trace.seconds_at) + 1)
         self._spans: list[tuple[int, ...]] = [()] * len(trace.values)
         for index, value in enumerate(trace.values):
             if value.op is not None:
@@ -52,7 +55,7 @@ class Profile:
                 self._place(index)
 
     def bytes_at_each_tick(self) -> list[int]:
-        return list(itertools.accumulate(self._changes))
+        return list(itertools.accumulate(self._steps))
 
     def need(self, index: int) -> int:
         """The first tick at which backward or a replay reads the value."""
@@ -115,10 +118,10 @@ class Profile:
         return drop.seconds / max(freed_bytes, values[index].nbytes / 4, 1)
 
     def drop(self, index: int, drop: Drop) -> None:
-        self.actions[index] = Action.RECOMPUTE
+        self._set(index, Action.RECOMPUTE)
         self.extra_seconds += drop.seconds
         for anchor in drop.anchors:
-            self.actions[anchor] = Action.KEEP
+            self._set(anchor, Action.KEEP)
         touched = {index}
         for op in drop.ops:
             inputs = self._trace.ops[op].inputs
@@ -131,10 +134,14 @@ class Profile:
             self._place(value)
 
     def offload(self, index: int, trip: Trip, seconds: float) -> None:
-        self.actions[index] = Action.OFFLOAD
+        self._set(index, Action.OFFLOAD)
         self.extra_seconds += seconds
         self._trips[index] = trip
         self._place(index)
+
+    def _set(self, index: int, action: Action) -> None:
+        self.actions[index] = action
+        self.changes.append((index, action))
 
     def _place(self, index: int) -> None:
         nbytes, op, start, saved_until, first_use = self._trace.values[index]
@@ -157,9 +164,9 @@ class Profile:
                     span = (start, gone_at, back_at, end)
         if span[0] >= span[-1]:
             span = ()
-        changes = self._changes
+        steps = self._steps
         for ticks, change in ((self._spans[index], -nbytes), (span, nbytes)):
             for tick in ticks:
-                changes[tick] += change
+                steps[tick] += change
                 change = -change
         self._spans[index] = span

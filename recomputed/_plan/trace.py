@@ -6,21 +6,15 @@ Time is a clock that ticks at every pack and every unpack, so that forwards and 
 from __future__ import annotations
 
 import dataclasses
-import enum
 from typing import NamedTuple
+
+from recomputed._graph.rows import Action
 
 #: The most of `activations` that is given up to the weight copies in autocast's cache. Past that the ledger
 #: would replay without end, for memory that it cannot free.
 MOST_CACHED_SHARE = 0.5
-
-
-class Action(enum.Enum):
-    KEEP = enum.auto()
-    RECOMPUTE = enum.auto()
-    OFFLOAD = enum.auto()
-
-
-KEEP, RECOMPUTE, OFFLOAD = Action
+#: The host's share of replaying one op.
+REPLAY_SECONDS = 1e-4
 
 
 class TracedOp(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from recomputed import _torch
+from recomputed import _compat
 
 Kernel = Callable[..., Any]
 
@@ -22,7 +22,7 @@ def heeding_lazy_bits(kernel: Kernel) -> Kernel:
     """Otherwise `a.conj() * b` inside a kernel is `a * b`, and a complex `linalg.pinv` is simply wrong."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        _torch.resolve_lazy_bits()
+        _compat.resolve_lazy_bits()
         return kernel(*args, **kwargs)
 
     return call
@@ -32,7 +32,7 @@ def under_callers_autocast(kernel: Kernel, entry: Any) -> Kernel:
     """Otherwise the matmuls in a custom op lose their autocast. `entry` is the op that the program calls."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        kinds = _torch.callers_autocast(entry)
+        kinds = _compat.callers_autocast(entry)
         if not kinds or _is_inside_another_dispatch():
             return kernel(*args, **kwargs)
         try:

@@ -10,9 +10,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from offload import Device
-
-#: The host's share of replaying one op.
-REPLAY_SECONDS = 1e-4
+from recomputed._plan.trace import REPLAY_SECONDS
 
 _aten = torch.ops.aten
 _SAME_FLOPS_AS = {

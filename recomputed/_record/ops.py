@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from recomputed import _torch
+from recomputed import _compat
 from recomputed._record.calling import bumping_versions, heeding_lazy_bits, under_callers_autocast
 from recomputed._record.costs import flop_formula
 
@@ -56,6 +57,9 @@ _AUTOCAST_INSIDE = {
     "_trilinear": torch.ops.aten.bilinear.default,
     "affine_grid_generator": torch.ops.aten.affine_grid_generator.default,
 }
+# Attention is tagged as random with or without dropout, BatchNorm writes only in training, and on a CPU only
+# an accumulating `index_put` adds up in a changing order.
+_SWITCHES = ("dropout_p", "training", "accumulate")
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
 
 
@@ -63,6 +67,8 @@ _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd
 class Op:
     func: Any
     call: Callable[..., Any]
+    #: Its number in the log.
+    index: int
     positions: dict[str, int] = dataclasses.field(default_factory=dict)
     written: tuple[str, ...] = ()
     #: Touches no bytes.
@@ -82,17 +88,18 @@ class Op:
     is_in_place: bool = False
     ignores_first_bytes: bool = False
     overwrites_first: bool = False
+    fills_outputs: bool = False
     wraps_memory: bool = False
-    #: Ordinary arguments give ordinary results.
-    stays_ordinary: bool = False
+    #: The scalar argument that decides what it does, as far as the recorder is concerned.
+    switch: str | None = None
     flops: Callable[..., int] | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.func, _torch.OpOverload):
+        if isinstance(self.func, _compat.OpOverload):
             self._read_schema(self.func)
 
     def _read_schema(self, func: Any) -> None:
-        schema, tags = _torch.schema_of(func), func.tags
+        schema, tags = _compat.schema_of(func), func.tags
         name = schema.name.partition("::")[2]
         arguments = schema.arguments
         self.positions = {argument.name: i for i, argument in enumerate(arguments)}
@@ -133,11 +140,13 @@ class Op:
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)
-        is_arithmetic = (
-            torch.Tag.pointwise in tags or self.flops is not None or name in ("cat", "mean", "sum")
-        )
-        self.stays_ordinary = is_arithmetic and "layout" not in self.positions
-        if not (is_elementwise or self.is_view or self.flops or name in _COMMON_AND_PLAIN):
+        self.switch = next((name for name in _SWITCHES if name in self.positions), None)
+        if self.is_random and self.switch != "dropout_p":
+            self.switch = None
+        is_plain = bool(is_elementwise or self.flops or name in _COMMON_AND_PLAIN)
+        # Attention pads some of its results, and leaves others unset.
+        self.fills_outputs = is_plain and self.switch != "dropout_p"
+        if not (is_plain or self.is_view):
             self.call = heeding_lazy_bits(self.call)
         if name in _AUTOCAST_INSIDE:
             self.call = under_callers_autocast(self.call, _AUTOCAST_INSIDE[name])
@@ -149,9 +158,13 @@ class Op:
         position = self.positions.get(name)
         return args[position] if position is not None and position < len(args) else kwargs.get(name, default)
 
-    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether this call uses random numbers. Attention is tagged as random with or without dropout."""
-        return "dropout_p" not in self.positions or bool(self.argument("dropout_p", args, kwargs))
+    def is_switched_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return self.switch is not None and bool(self.argument(self.switch, args, kwargs))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it can be tried again after it ran out of memory. Others may have got half way."""
+        return not self.is_foreign and (self.is_in_place or not self.written)
 
     def __str__(self) -> str:
         return str(self.func)
@@ -159,7 +172,17 @@ class Op:
 
 # By identity, because hashing an op runs Python. An `Op` keeps its function alive.
 OPS: dict[int, Op] = {}
+BY_INDEX: list[Op] = []
+_describing = threading.RLock()
 
 
 def describe(func: Any) -> Op:
-    return OPS.get(id(func)) or OPS.setdefault(id(func), Op(func, _torch.kernel_of(func)))
+    if id(func) not in OPS:
+        with _describing:
+            if id(func) not in OPS:
+                BY_INDEX.append(Op(func, _compat.kernel_of(func), len(BY_INDEX)))
+                OPS[id(func)] = BY_INDEX[-1]
+    return OPS[id(func)]
+
+
+CLONE, CAST = describe(torch.ops.aten.clone.default), describe(torch.ops.aten._to_copy.default)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-from recomputed import _torch
+from recomputed import _compat
 
 _T = TypeVar("_T")
 
@@ -45,7 +45,7 @@ class Draw(NamedTuple):
     def _repeat(self, generator: torch.Generator, run: Callable[[torch.Generator], _T], op: object) -> _T:
         generator.set_state(self.before)
         result = run(generator)
-        with _torch.unobserved():
+        with _compat.unobserved():
             if not torch.equal(generator.get_state(), self.after):
                 raise CheckpointError(
                     f"{op} cannot be replayed exactly: another thread drew from the same generator while "

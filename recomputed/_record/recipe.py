@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from recomputed import _torch
-from recomputed._ledger.values import Bench, Geometry, Recipe, Value
+from offload import Device
+from recomputed import _compat
+from recomputed._compat import settings
+from recomputed._compat.settings import Settings
+from recomputed._graph.rows import Row
+from recomputed._memory.geometry import Geometry
+from recomputed._memory.values import Recipe, Value, Workspace
 from recomputed._record.ops import Op
 from recomputed._record.randomness import Draw
-from recomputed._record.settings import Settings
+
+GENERAL = Settings(settings.GENERAL_SETTINGS)
+_ON_HOST = Settings(settings.GENERAL_SETTINGS + settings.HOST_SETTINGS)
+_ON_ACCELERATOR = Settings(settings.GENERAL_SETTINGS + settings.ACCELERATOR_SETTINGS)
+
+
+def settings_for(device: Device) -> Settings:
+    return _ON_HOST if device.torch_device.type == "cpu" else _ON_ACCELERATOR
 
 
 class Operand(NamedTuple):
@@ -41,7 +54,7 @@ class OpRecipe(Recipe):
         args: list[Any],
         kwargs: dict[str, Any],
         operands: tuple[Value, ...],
-        settings: Settings | None = None,
+        settings: Settings = GENERAL,
     ) -> None:
         self.op = op
         self.args = args
@@ -50,81 +63,85 @@ class OpRecipe(Recipe):
         is_distinct = len(operands) < 2 or (len(operands) == 2 and operands[0] is not operands[1])
         self.inputs = operands if is_distinct else tuple(dict.fromkeys(operands))
         self.settings = settings
-        self.setting_values = settings.read() if settings else []
+        self.setting_values = settings.read()
         self.draw: Draw | None = None
-        #: Where the program called it.
-        self.code: object = None
-        self.offset = 0
-        #: For each tensor that the op returns, its value, unless it has no storage of its own.
-        self.outputs: Sequence[weakref.ref[Value] | None] = ()
+        #: By position among the tensors that the op returns.
+        self._outputs: dict[int, weakref.ref[Value]] = {}
 
-    def set_draw(self, draw: Draw) -> None:
-        self.draw = draw
-        self.sets_global_random_state = "generator" not in self.op.positions
+    def add_output(self, value: Value, position: int, complete_at: int) -> None:
+        self._outputs[position] = weakref.ref(value)
+        self.nbytes += value.nbytes
+
+    @property
+    def sets_global_random_state(self) -> bool:
+        return self.draw is not None and "generator" not in self.op.positions
+
+    @property
+    def fills_outputs(self) -> bool:
+        return self.op.fills_outputs
 
     def site(self) -> object:
-        makers = tuple([parent.note.label for parent in self.inputs])
-        return self.op, self.code, self.offset, makers
+        return self.op, self.info.site, tuple([parent.info.label for parent in self.inputs])
 
     def can_run_on_worker(self) -> bool:
-        return not self.sets_global_random_state and self._settings_are_current()
+        return not self.sets_global_random_state and self.settings.read() == self.setting_values
 
-    def _settings_are_current(self) -> bool:
-        return self.settings is None or self.settings.read() == self.setting_values
-
-    def replay(self, bench: Bench) -> None:
+    def replay(self, workspace: Workspace) -> None:
         # Some kernels make less when grad mode is off, such as no workspace for their backward.
-        with _torch.no_function_modes(), torch.enable_grad():
-            if self._settings_are_current():
-                storages = self._run(bench)
-            else:
-                assert self.settings is not None
-                with self.settings.applied(self.setting_values):
-                    storages = self._run(bench)
-        for position, reference in enumerate(self.outputs):
-            value = None if reference is None else reference()
-            if value is not None and value.recipe is self and bench.wants(value):
-                bench.deliver(value, storages[position])
+        with _compat.no_function_modes(), torch.enable_grad():
+            storages = self._run(workspace)
+        for position, reference in self._outputs.items():
+            value = reference()
+            if value is not None and value.recipe is self and workspace.wants(value):
+                workspace.deliver(value, storages[position], position)
 
-    def _run(self, bench: Bench) -> list[torch.UntypedStorage]:
+    def _run(self, workspace: Workspace) -> list[torch.UntypedStorage]:
         written: dict[Value | None, torch.UntypedStorage] = {}
         if self.op.is_in_place:
             if type(self.args[0]) is Blank:
-                written[None] = bench.device.allocate(self.nbytes)
+                written[None] = workspace.device.allocate(self.args[0].geometry.byte_range()[1])
             else:
-                written[self.operands[0]] = bench.take(self.operands[0])
+                written[self.operands[0]] = workspace.take(self.operands[0])
         operands = iter(self.operands)
-        args = _revive(self.args, operands, bench, written)
+        args = _revive(self.args, operands, workspace, written)
         kwargs = {}
         if self.kwargs:
             kwargs = dict(
-                zip(self.kwargs, _revive(self.kwargs.values(), operands, bench, written), strict=True)
+                zip(self.kwargs, _revive(self.kwargs.values(), operands, workspace, written), strict=True)
             )
 
-        def run(generator: torch.Generator | None = None) -> Any:
-            if generator is not None and not self.sets_global_random_state:
+        def run(generator: torch.Generator | None) -> Any:
+            if generator is not None:
                 position = self.op.positions["generator"]
                 if position < len(args):
                     args[position] = generator
                 else:
                     kwargs["generator"] = generator
-            return bench.device.launch(self.op.func, args, kwargs)
+            return workspace.device.launch(self.op.func, args, kwargs)
 
-        if self.draw is None:
-            result = run()
-        elif self.sets_global_random_state:
-            result = self.draw.repeat_in_place(run, self.op)
-        else:
-            result = self.draw.repeat_privately(run, self.op)
+        workspace.log(Row.REPLAY, self.index)
+        result = run_as_before(self.op, self.settings, self.setting_values, self.draw, run)
         if written:
             return list(written.values())
         return [tensor.untyped_storage() for tensor in tensors_in(result)]
 
 
+def run_as_before(
+    op: Op, settings: Settings, values: list[Any], draw: Draw | None, run: Callable[[Any], Any]
+) -> Any:
+    """Call `run`, with a generator if the op takes one, under the forward's settings and random state."""
+    with contextlib.nullcontext() if settings.read() == values else settings.applied(values):
+        if draw is None:
+            return run(None)
+        if "generator" in op.positions:
+            return draw.repeat_privately(run, op)
+        return draw.repeat_in_place(lambda _: run(None), op)
+
+
 def _revive(
     args: Iterable[Any],
     operands: Iterator[Value],
-    bench: Bench,
+    workspace: Workspace,
     written: dict[Value | None, torch.UntypedStorage],
 ) -> list[Any]:
     revived = []
@@ -132,13 +149,13 @@ def _revive(
         kind = type(arg)
         if kind is Geometry:
             value = next(operands)
-            arg = arg.on(written[value] if value in written else bench.read(value))
+            arg = arg.on(written[value] if value in written else workspace.read(value))
         elif kind is list:
-            arg = _revive(arg, operands, bench, written)
+            arg = _revive(arg, operands, workspace, written)
         elif kind is Blank:
             geometry = arg.geometry
             arg = geometry.on(
-                written[None] if None in written else bench.device.allocate(geometry.byte_range()[1])
+                written[None] if None in written else workspace.device.allocate(geometry.byte_range()[1])
             )
         revived.append(arg)
     return revived

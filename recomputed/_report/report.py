@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-import re
+from collections.abc import Iterator
 from typing import Any
 
+from recomputed._budget.modules import without_layer_numbers
 from recomputed._budget.sizes import format_bytes
 
 _MODULE_ROWS = 5
-# In `layers.3.1`, the last number tells a Sequential's parts apart.
-_LAYER_NUMBER = re.compile(r"\b\d+(?=\.)|(?<!\d\.)\b\d+$")
+
+
+@contextlib.contextmanager
+def plotting() -> Iterator[None]:
+    """Around the import of a module that draws."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "plot() needs matplotlib. Install it, or this library's `plot` extra.", name=error.name
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +56,12 @@ class Report:
         limit_bytes: The room for activations at the start of the step.
         peak_activation_bytes: The most that the scheduler held at once.
         predicted_peak_bytes: What the plan expected that to be, or `None` for a step without a plan.
+        peak_total_bytes: The process's peak on the compute device. The next five add up to it.
+        weight_bytes: Parameters and buffers.
+        gradient_bytes: The gradients of the parameters.
+        optimizer_bytes: The state of the optimizers that step those parameters.
+        activation_bytes: What the scheduler held.
+        other_bytes: The rest: temporaries, tensors that the program holds, and on a CPU Python itself.
         stall_seconds: Time spent waiting for transfers.
         replay_seconds: Time spent on replays.
         replays_ahead: Replays that were started before backward asked for their results.
@@ -57,6 +74,8 @@ class Report:
         floor_bytes: A lower bound on any budget that this step could run under.
         floor_cause: What sets that floor.
         floor_remedy: What would lower it.
+        path: `"native"` if the step repeated an earlier one in C++, `"python"` if the ledger led it, and
+            `"mixed"` if it began natively and then departed.
         modules: The bytes by module, largest first.
         memory: Pairs of seconds and bytes held, over the step.
         spans: Transfers, replays and stalls, over the step.
@@ -69,6 +88,12 @@ class Report:
     limit_bytes: int = 0
     peak_activation_bytes: int = 0
     predicted_peak_bytes: int | None = None
+    peak_total_bytes: int = 0
+    weight_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    activation_bytes: int = 0
+    other_bytes: int = 0
     stall_seconds: float = 0.0
     replay_seconds: float = 0.0
     replays_ahead: int = 0
@@ -81,6 +106,7 @@ class Report:
     floor_bytes: int = 0
     floor_cause: str = ""
     floor_remedy: str = ""
+    path: str = "python"
     modules: tuple[ModuleBytes, ...] = dataclasses.field(default=(), repr=False)
     memory: tuple[tuple[float, int], ...] = dataclasses.field(default=(), repr=False)
     spans: tuple[Span, ...] = dataclasses.field(default=(), repr=False)
@@ -95,12 +121,8 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory over the step against the budget, with transfers, replays and stalls."""
-        try:
+        with plotting():
             from recomputed._report.plot import draw
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                "Report.plot needs matplotlib. Install it, or this library's `plot` extra.", name=error.name
-            ) from error
         draw(self, path)
 
     def __str__(self) -> str:
@@ -113,6 +135,12 @@ class Report:
             ("offloaded", format_bytes(self.offloaded_bytes)),
             ("held by the program", format_bytes(self.shared_bytes)),
             ("peak", peak),
+            ("peak of the process", format_bytes(self.peak_total_bytes)),
+            ("  weights", format_bytes(self.weight_bytes)),
+            ("  gradients", format_bytes(self.gradient_bytes)),
+            ("  optimizer state", format_bytes(self.optimizer_bytes)),
+            ("  activations", format_bytes(self.activation_bytes)),
+            ("  the rest", format_bytes(self.other_bytes)),
             (
                 "replays",
                 f"{self.replays_ahead} ahead, {self.replays_on_demand} on demand, "
@@ -121,6 +149,7 @@ class Report:
             ("reloads", f"{self.reloads_ahead} ahead, {self.reloads_on_demand} on demand"),
             ("stalls", f"{self.stall_seconds:.3f} s"),
             ("written to disk", format_bytes(self.disk_written_bytes)),
+            ("path", self.path),
         ]
         if self.floor_bytes:
             rows += [
@@ -133,7 +162,7 @@ class Report:
         """Modules whose names differ only in their layer numbers share a row."""
         groups: dict[str, list[int]] = {}
         for module in self.modules:
-            name = _LAYER_NUMBER.sub("*", module.name)
+            name = without_layer_numbers(module.name)
             sums = groups.setdefault(name or "(no module)", [0, 0, 0])
             for i, nbytes in enumerate((module.kept_bytes, module.recomputed_bytes, module.offloaded_bytes)):
                 sums[i] += nbytes

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from recomputed._budget.sizes import format_bytes
-from recomputed._errors import BudgetError
-from recomputed._step.saved import Kept, Packed
+from recomputed import _compat
+from recomputed._memory.packed import Kept, Packed
+from recomputed._native import pool
+from recomputed._step import pressure
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
 
+BLOCK_KEY = "recomputed.block"
 # Scalars and index lists on the host are normal beside an accelerator.
 _NOTABLE_BYTES = 1 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -33,11 +36,13 @@ class Block:
         self._begun: list[Step] = []
         self._passed_over: set[torch.device] = set()
         self._cleanup = contextlib.ExitStack()
+        self._thread = threading.get_ident()
+        self._has_backed_off: bool | None = None
 
     def step_for(self, tensor: torch.Tensor) -> Step | None:
         """The step, moved to the tensor's device if that is the first, or the first accelerator."""
         device = tensor.device
-        current = self.step.tape.torch_device if self.step else None
+        current = self.step.storages.torch_device if self.step else None
         if device == current or device in self._passed_over:
             return self.step
         if current is None or current.type == "cpu":
@@ -56,11 +61,30 @@ class Block:
         return self.step
 
     def _adopt(self, step: Step) -> None:
+        if self.step is not None:
+            self.step.leave_script("the step moved to another device")
+            # `total` is the compute device's. It was not meant for the host, where the step began.
+            self._cleanup.close()
+            self.step.runtime.peaks.total_bytes = None
         self.step = step
         self._begun.append(step)
         self.set_scope(self._scope, self._scope_policy)
-        if step.ledger.monitor is not None:
-            self._cleanup.enter_context(step.runtime.device.capped(step.ledger.monitor.total_bytes))
+        monitor, step.peaks = step.ledger.limit.monitor, step.runtime.peaks
+        if monitor is not None:
+            self._cleanup.enter_context(pool.asking(self._make_room))
+            self._cleanup.enter_context(step.runtime.device.capped(monitor.total_bytes))
+        step.peaks.begin_step(monitor.total_bytes if monitor else None)
+
+    def _make_room(self, nbytes: int, cap_bytes: int, is_own_work: bool) -> None:
+        """Another thread's allocation, such as a data loader's, is not this step's to refuse."""
+        is_ours = threading.get_ident() == self._thread or _compat.get_inherited(BLOCK_KEY) is self
+        if is_ours and self.is_open and self.step is not None:
+            pressure.make_room(self.step, nbytes, cap_bytes, is_own_work=is_own_work)
+
+    def note_out_of_memory(self) -> None:
+        """An op that could not be tried again has run out of memory."""
+        if self.step is not None and self._has_backed_off is None:
+            self._has_backed_off = pressure.back_off(self.step)
 
     def set_scope(self, scope: str | None, policy: CheckpointPolicy | None = None) -> None:
         """Name the values made from now on, for profiler labels and for a prefetch of just those.
@@ -69,27 +93,29 @@ class Block:
         """
         self._scope, self._scope_policy = scope, policy
         if self.step is not None:
-            self.step.tape.scope, self.step.scope_policy = scope, policy
-            if policy is not None:
-                self.step.steer()
+            self.step.storages.scope, self.step.scope_policy = scope, policy
+            if scope is not None:
+                self.step.leave_script("the step is a pipeline's")
 
     def pack(self, tensor: torch.Tensor) -> Packed:
         step = self.step
-        if (step is None or tensor.device != step.tape.torch_device) and type(tensor) in _PLAIN_TYPES:
+        if (step is None or tensor.device != step.storages.torch_device) and type(tensor) in _PLAIN_TYPES:
             step = self.step_for(tensor)
-        if step is None:
-            return Kept(tensor)
-        return step.pack(tensor) if step.coast is None else step.coast.pack(step, tensor)
+        return Kept(tensor) if step is None else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False
         with self._cleanup:
+            if self.step is not None:
+                self._cleanup.callback(self.step.runtime.peaks.end_block, has_failed=error is not None)
             if error is None:
                 for step in self._begun:
-                    step.runtime.run(step.end_block)
+                    step.end_block()
             else:
-                self.abandon()
-                self._explain(error)
+                try:
+                    self._explain(error)
+                finally:
+                    self.abandon()
 
     def abandon(self) -> None:
         self.steps.listeners.cancel()
@@ -100,17 +126,10 @@ class Block:
                 step.runtime.run(step.abandon)
 
     def _explain(self, error: BaseException) -> None:
-        monitor = self.step and self.step.ledger.monitor
-        if isinstance(error, torch.OutOfMemoryError) and monitor:
-            raise BudgetError(
-                f"An op ran out of memory under total={format_bytes(monitor.total_bytes)}, with nothing left "
-                f"to evict for it. Raise total, shrink the batch, or set activations lower. ({error})"
-            ) from error
-        if isinstance(error, BudgetError) and self.step is not None and self.step.past_coast is not None:
-            error.add_note(
-                "The steps before this one had room to spare, so its start was not recorded, and could not "
-                "be recomputed. If you run it again, all of it will be recorded."
-            )
+        if isinstance(error, torch.OutOfMemoryError) and self.step is not None:
+            self.note_out_of_memory()
+            if self.step.ledger.limit.monitor is not None:
+                raise pressure.explain(self.step, error, has_backed_off=bool(self._has_backed_off)) from error
         if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from offload import Device
-from recomputed import _torch
+from recomputed import _compat
 
 _T = TypeVar("_T")
 
@@ -69,4 +69,4 @@ class Caller:
 
 
 def current_caller() -> Caller | None:
-    return _torch.get_inherited(CALLER_KEY) if Caller.ever_made else None  # type: ignore[no-any-return]
+    return _compat.get_inherited(CALLER_KEY) if Caller.ever_made else None  # type: ignore[no-any-return]

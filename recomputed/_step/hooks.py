@@ -9,84 +9,137 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from recomputed import _torch
-from recomputed._record.functions import is_apply
-from recomputed._record.ops import OPS, describe
+from recomputed import _compat
+from recomputed._compat import patches
+from recomputed._memory.packed import (
+    Flipped,
+    Hooked,
+    Kept,
+    Packed,
+    borrow,
+    is_borrowed,
+    unpack,
+)
+from recomputed._record.functions import announced, announcing_saves, take_announcement
+from recomputed._record.ops import OPS, Op, describe
 from recomputed._record.recipe import tensors_in
-from recomputed._step.block import Block
-from recomputed._step.saved import Flipped, Hooked, Kept, Packed, borrowed_storages, unpack
+from recomputed._step.block import BLOCK_KEY, Block
+from recomputed._step.identity import Constant, FunctionInput
+from recomputed._step.native_run import NativeRun, intercept_known_ops
+from recomputed._step.step import Phase, Step, keep
 
-BLOCK_KEY = "recomputed.block"
 _NO_KWARGS: dict[str, Any] = {}
 
 
-class ThreadHooks(_torch.DispatchMode):
+class ThreadHooks(_compat.DispatchMode):
     feeds_ledger = True
 
     def __init__(self) -> None:
         super().__init__()
         #: By the task that opened each, or `None` outside any loop.
         self.blocks: dict[object, Block] = {}
-        self._outer_hooks = _torch.saved_tensor_hooks()
+        self._outer_hooks = _compat.saved_tensor_hooks()
+        self._attached: NativeRun | None = None
+        self._is_redispatching = False
 
     def current_block(self) -> Block | None:
         blocks = self.blocks
         task = _current_task()
-        return blocks.get(task) or blocks.get(None) or (None if task else _torch.get_inherited(BLOCK_KEY))
+        return blocks.get(task) or blocks.get(None) or (None if task else _compat.get_inherited(BLOCK_KEY))
 
-    @_torch.never_compiled
+    @_compat.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         op = OPS.get(id(func)) or describe(func)
         kwargs = kwargs or _NO_KWARGS
-        if types and isinstance(func, _torch.OpOverload) and any(map(_dispatches, types)):
+        if types and isinstance(func, _compat.OpOverload) and any(map(_dispatches, types)):
             # The subclass turns this into ops on ordinary tensors, and those come back here.
             # Fake tensors, with which DTensor works out shapes, leave that to a mode beneath this one.
-            return func(*args, **kwargs) if _torch.is_tracing() else NotImplemented
-        if op.is_view and _torch.forward_ad_enabled():
+            return func(*args, **kwargs) if _compat.is_tracing() else NotImplemented
+        if op.is_view and _compat.forward_ad_enabled():
             return op.call(*args, **kwargs)
         block = self.blocks.get(None) or self.current_block()
         if block is None:
             return op.call(*args, **kwargs)
-        if op.wraps_memory and _torch.forward_ad_enabled() and not args[0].untyped_storage().resizable():
-            borrowed_storages.add(args[0].untyped_storage())
+        if op.wraps_memory and _compat.forward_ad_enabled() and not args[0].untyped_storage().resizable():
+            borrow(args[0].untyped_storage())
         step = block.step
         if step is None and torch.is_grad_enabled():
             for tensor in tensors_in(args):
-                if tensor.requires_grad and _torch.is_ordinary(tensor):
+                if tensor.requires_grad and _compat.is_ordinary(tensor):
                     step = block.step_for(tensor)
                     break
         if step is None or op.wraps_memory:
             return op.call(*args, **kwargs)
-        if step.coast is not None:
-            return step.run_loosely(op, args, kwargs)
+        if step.phase is Phase.NATIVE:
+            if not self._is_redispatching and isinstance(func, _compat.OpOverload):
+                return self._redispatch(step, op, args, kwargs)
+            step.hand_over()
+        if not (_compat.forward_ad_enabled() or torch.is_inference_mode_enabled()):
+            step.note_function()
+        elif op.is_view:
+            return op.call(*args, **kwargs)
         return step.recorder.run(op, args, kwargs)
 
-    @_torch.not_users_hook
-    @_torch.never_compiled
+    def _redispatch(self, step: Step, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Send an op round again, for the native path: a step's first, or one of a block that a task owns."""
+        assert step.native is not None
+        modes, extension = _compat.dispatch_modes(), step.native.extension
+        intercept_known_ops(extension)
+        try:
+            self._is_redispatching, self._attached = True, step.native
+            extension.attach(self, step.native.run)
+            _compat.set_dispatch_modes([*modes, self])
+            return op.call(*args, **kwargs)
+        finally:
+            self._is_redispatching = False
+            _compat.set_dispatch_modes(modes)
+            if list(self.blocks) != [None]:
+                self.detach()
+
+    def detach(self) -> None:
+        """Have every op come here first, which alone can tell whose it is."""
+        if self._attached is not None:
+            self._attached.extension.attach(None, None)
+            self._attached = None
+
+    @_compat.not_users_hook
+    @_compat.never_compiled
     def pack(self, tensor: torch.Tensor) -> Packed:
         block = self.blocks.get(None) or self.current_block()
         if block is None:
-            return Kept(tensor) if self._outer_hooks is None else Hooked(tensor, self._outer_hooks)
-        step = block.step
-        if step is not None and step.coast is None and is_apply(sys._getframe().f_back):
-            step.recorder.note_saved_by_function(tensor)
-        packed = block.pack(tensor)
-        if type(packed) is Kept and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):
-            return Flipped(tensor, block.pack)
-        return packed
+            if self._outer_hooks is not None:
+                return Hooked(tensor, self._outer_hooks)
+            return Kept(tensor) if tensor.requires_grad else Constant(tensor, Kept(tensor))
+        is_function_input = take_announcement(tensor) if announced.tensors else None
+        if is_function_input is not None and block.step is not None:
+            block.step.note_function(tensor)
+        native = self._attached
+        packed: Any = native and not is_borrowed(tensor) and native.extension.pack(block.step, tensor)
+        if packed is True:
+            packed = keep(tensor)
+        elif not packed:
+            packed = block.pack(tensor)
+            if (
+                type(packed) is Kept
+                and type(tensor) is torch.Tensor
+                and (tensor.is_conj() or tensor.is_neg())
+            ):
+                packed = Flipped(tensor, block.pack)
+        if not tensor.requires_grad:
+            return Constant(tensor, packed)
+        return FunctionInput(tensor, packed) if is_function_input else packed
 
     def install(self) -> None:
         try:
-            _torch.push_saved_tensor_hooks(self.pack, unpack)
+            _compat.push_saved_tensor_hooks(self.pack, unpack)
         except RuntimeError as error:
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, so it cannot be entered inside "
@@ -94,19 +147,34 @@ class ThreadHooks(_torch.DispatchMode):
             )
             raise
         # Beneath the user's modes, which replays leave out: what is recorded is what really ran.
-        _torch.set_dispatch_modes([self, *_torch.dispatch_modes()])
+        _compat.set_dispatch_modes([self, *_compat.dispatch_modes()])
+
+    @contextlib.contextmanager
+    def paused(self, *, keeps_packing: bool) -> Iterator[None]:
+        """For a backward. The engine copies the saved-tensor hooks for each node, with a dozen GIL takes."""
+        modes, top = _compat.dispatch_modes(), _compat.saved_tensor_hooks()
+        pops = not keeps_packing and self._outer_hooks is None and top is not None and top[0] == self.pack
+        try:
+            _compat.set_dispatch_modes([mode for mode in modes if mode is not self])
+            if pops:
+                _compat.pop_saved_tensor_hooks()
+            yield
+        finally:
+            if pops and _compat.saved_tensor_hooks() is None:
+                _compat.push_saved_tensor_hooks(self.pack, unpack)
+            _compat.set_dispatch_modes(modes)
 
     def remove(self) -> None:
         """Leave whatever another task has put on top. This can be repeated, after an interruption."""
-        _torch.set_dispatch_modes([mode for mode in _torch.dispatch_modes() if mode is not self])
+        _compat.set_dispatch_modes([mode for mode in _compat.dispatch_modes() if mode is not self])
         above = []
-        while (hooks := _torch.saved_tensor_hooks()) is not None:
-            _torch.pop_saved_tensor_hooks()
+        while (hooks := _compat.saved_tensor_hooks()) is not None:
+            _compat.pop_saved_tensor_hooks()
             if hooks[0] == self.pack:
                 break
             above.append(hooks)
         for hooks in reversed(above):
-            _torch.push_saved_tensor_hooks(*hooks)
+            _compat.push_saved_tensor_hooks(*hooks)
 
 
 class _Local(threading.local):
@@ -127,7 +195,7 @@ def _current_task() -> object:
 
 def current_block() -> Block | None:
     hooks = _local.hooks
-    return _torch.get_inherited(BLOCK_KEY) if hooks is None else hooks.current_block()
+    return _compat.get_inherited(BLOCK_KEY) if hooks is None else hooks.current_block()
 
 
 def open_block(block: Block) -> None:
@@ -135,31 +203,36 @@ def open_block(block: Block) -> None:
     if hooks is None:
         hooks = _local.hooks = ThreadHooks()
         _backward_wrapper.acquire(hooks)
+        announcing_saves.acquire(hooks)
         hooks.install()
+    hooks.detach()
     hooks.blocks[_current_task()] = block
 
 
 def close_block(block: Block) -> None:
     hooks = _local.hooks
     if hooks is not None:
+        hooks.detach()
         hooks.blocks = {owner: other for owner, other in hooks.blocks.items() if other is not block}
         if not hooks.blocks:
             hooks.remove()
             _backward_wrapper.release(hooks)
+            announcing_saves.release(hooks)
+            announced.tensors.clear()
             _local.hooks = None
     # Ctrl-C at the end of a backward can leave it there, and the next block would pass for a nested one.
-    if _torch.get_inherited(BLOCK_KEY) is block:
-        _torch.set_inherited(BLOCK_KEY, None)
+    if _compat.get_inherited(BLOCK_KEY) is block:
+        _compat.set_inherited(BLOCK_KEY, None)
 
 
 @contextlib.contextmanager
 def inheriting(key: str, value: object) -> Iterator[None]:
-    before = _torch.get_inherited(key)
-    _torch.set_inherited(key, value)
+    before = _compat.get_inherited(key)
+    _compat.set_inherited(key, value)
     try:
         yield
     finally:
-        _torch.set_inherited(key, before)
+        _compat.set_inherited(key, before)
 
 
 def before_backward() -> Block | None:
@@ -167,36 +240,34 @@ def before_backward() -> Block | None:
     step = block.step if block else None
     if step is not None and step.is_valid:
         step.runtime.activity += 1
-        step.runtime.run(step.end_recording)
-        step.tape.forget_unsaved()
+        step.end_forward()
     return block
 
 
-@contextlib.contextmanager
-def _around_backward() -> Iterator[None]:
+def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     hooks = _local.hooks
     if hooks is None:
-        yield
-        return
+        return run_engine(*args, **kwargs)
     block = before_backward()
-    modes = _torch.dispatch_modes()
-    try:
-        _torch.set_dispatch_modes([mode for mode in modes if mode is not hooks])
-        with inheriting(BLOCK_KEY, block):
-            yield
-    finally:
-        _torch.set_dispatch_modes(modes)
+    create_graph = args[3:4] != (False,)
+    is_needed = create_graph or block is None or block.step is None or block.step.may_save_in_backward
+    with hooks.paused(keeps_packing=is_needed), inheriting(BLOCK_KEY, block):
+        try:
+            return run_engine(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if block is not None:
+                block.note_out_of_memory()
+            raise
 
 
-_backward_wrapper = _torch.BackwardWrapper(_around_backward)
+_backward_wrapper = patches.around_backward(_around_backward)
 
 
 def _leave_blocks_in_child() -> None:
-    _backward_wrapper.reset_lock()
     if _local.hooks is not None:
         # The fork may have come from inside an op, so the hooks stay, and pass everything through.
         _local.hooks.blocks = {}
-        _torch.set_inherited(BLOCK_KEY, None)
+        _compat.set_inherited(BLOCK_KEY, None)
 
 
 if hasattr(os, "register_at_fork"):

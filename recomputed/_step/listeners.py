@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from torch.utils.hooks import RemovableHandle
 
 from offload import service
-from recomputed._ledger.tally import PrefetchEvent
+from recomputed._memory.stats import PrefetchEvent
 
 Hook = Callable[[PrefetchEvent], object]
 

@@ -7,12 +7,15 @@ import concurrent.futures
 from collections.abc import Generator
 from typing import Any
 
-from recomputed._ledger.queue import Queue
-from recomputed._ledger.restore import restore_ahead
-from recomputed._ledger.values import PARAMETER
+from recomputed._memory.queue import Queue
+from recomputed._memory.restore import restore_ahead
+from recomputed._memory.values import PARAMETER
+from recomputed._step.backward import make_queue
 from recomputed._step.listeners import Listeners
-from recomputed._step.step import Step
+from recomputed._step.step import Phase, Step
 from recomputed._step.worker import Worker
+
+_OBSTACLE = "prefetch() was called"
 
 
 class Prefetch:
@@ -70,13 +73,12 @@ class _Work:
         # A scope's prefetch is waited for at once, and the profiler would not see a worker's replays.
         self._may_use_worker = scope is None and not step.runtime.device.is_accelerator
         self.stop()
-        self._queue = self._runtime.run(self._begin, scope)
+        self._queue = step.run_unscripted(_OBSTACLE, self._begin, scope)
 
     def _begin(self, scope: str | None) -> Queue:
-        self._step.check_coast()
-        self._step.end_recording()
+        self._step.storages.end_forward()
         self._step.ledger.look()
-        queue = self._step.make_queue(scope)
+        queue = make_queue(self._step, scope)
         queue.start_reloads(None)
         return queue
 
@@ -84,7 +86,7 @@ class _Work:
         self._runtime.activity += 1
 
     def start_in_background(self) -> concurrent.futures.Future[None] | None:
-        if not (self._may_use_worker and self._step.tally.evicted):
+        if not (self._may_use_worker and self._step.stats.evicted):
             return None
         activity = self._runtime.activity
         return self._worker.submit(lambda: self._replay_while_idle(activity))
@@ -99,15 +101,14 @@ class _Work:
             runtime.listeners.fail(error)
 
     def replay_next(self) -> bool:
-        return self._runtime.run(self._replay_next, False)
+        return self._step.run_unscripted(_OBSTACLE, self._replay_next, False)
 
     def _replay_next(self, on_worker: bool) -> bool:
         step = self._step
-        if not step.is_valid or (on_worker and step.ledger.recording):
+        if not step.is_valid or (on_worker and (step.ledger.in_forward or step.phase is not Phase.PYTHON)):
             return False
-        step.check_coast()
-        if step.ledger.recording:
-            step.end_recording()
+        if step.ledger.in_forward:
+            step.storages.end_forward()
         step.ledger.look()
         found = self._queue.next_replay()
         if found is None or (on_worker and not all(r.can_run_on_worker() for r, _ in found[1].steps)):
@@ -121,29 +122,29 @@ class _Work:
 
     async def arrivals(self) -> None:
         """Wait, without blocking the loop, for the transfers that the next call might block on."""
-        books = self._step.books
-        for transfer in [value.transfer for value in (*books.arriving.copy(), *books.leaving.copy())]:
+        table = self._step.table
+        for transfer in [value.transfer for value in (*table.arriving.copy(), *table.leaving.copy())]:
             while transfer is not None and not self._runtime.run(transfer.done):
                 await asyncio.sleep(0.0005)
 
     def finish(self) -> None:
-        self._runtime.run(self._finish)
+        self._step.run_unscripted(_OBSTACLE, self._finish)
 
     def _finish(self) -> None:
-        books = self._step.books
+        table = self._step.table
         if not self._step.is_valid:
             return
         self._step.check_background_reads()
-        for value in list(books.leaving):
-            if self._scope in (None, value.note.scope):
+        for value in list(table.leaving):
+            if self._scope in (None, value.info.scope):
                 # Left to itself it would be freed, and backward would have to read it.
-                value.awaited += 1
+                table.expect([value], 1)
                 try:
-                    books.finish_offload(value)
+                    table.finish_offload(value)
                 finally:
-                    value.awaited -= 1
+                    table.expect([value], -1)
         self._queue.rewind()
         self._queue.start_reloads(None)
-        for value in list(books.arriving):
-            books.finish_reload(value)
-        books.tally.mark_level(books.used_bytes)
+        for value in list(table.arriving):
+            table.finish_reload(value)
+        table.stats.mark_level(table.used_bytes)

@@ -7,7 +7,6 @@ The training thread, autograd's threads and the worker all reach the ledger thro
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import threading
 import warnings
@@ -17,16 +16,17 @@ from typing import Any, TypeVar
 
 from offload import Device, Store, directory
 from offload.host_memory import available_host_bytes
-from recomputed import _torch
+from recomputed import _compat
 from recomputed._budget.budget import MemoryBudget
-from recomputed._budget.monitor import Monitor
+from recomputed._budget.limit import Limit
+from recomputed._budget.peak import PeakWatch
 from recomputed._budget.sizes import resolve
-from recomputed._ledger.books import Books
-from recomputed._ledger.ledger import TRANSFER_SECONDS, UNLIMITED, Ledger
-from recomputed._ledger.tally import Tally
-from recomputed._ledger.verify import Verifier
-from recomputed._plan.headroom import Headroom
-from recomputed._plan.learner import Follower, Learner
+from recomputed._graph.log import Log
+from recomputed._memory import invariants
+from recomputed._memory.ledger import TRANSFER_SECONDS, Ledger
+from recomputed._memory.table import Table
+from recomputed._memory.verify import Verifier
+from recomputed._plan.learner import Learner
 from recomputed._plan.trace import Link
 from recomputed._step.listeners import Listeners
 
@@ -42,100 +42,105 @@ class Runtime:
         self.listeners = listeners
         self.store = _open_store(device, budget)
         self.learner = Learner()
-        self.headroom = Headroom()
         #: Rises whenever the program comes back, which tells background work to stop.
         self.activity = 0
-        self._budget = budget
+        self.current_step: Callable[[], Any] = lambda: None
+        self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
         self._side_stream = side_stream
-        self._monitor = None if budget.total is None else Monitor(device)
+        self._limit = Limit(device, budget)
         self._verifier = Verifier()
         self.ledger = self._new_ledger()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._depth = 0
         # Making one costs more than entering it, and the lock keeps this one to a thread at a time.
-        self._unobserved = _torch.unobserved()
+        self._unobserved = _compat.unobserved()
         self._deferred: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
-        self._interrupted = False
+        self.is_interrupted = False
         #: Whether this is a forked child's copy, whose lock and threads belong to the parent.
         self.is_inherited = False
-        self._warned = False
+        self._warned = self.has_warned_of_thrashing = False
+        self._peaks: PeakWatch | None = None
         _runtimes.add(self)
 
+    @property
+    def peaks(self) -> PeakWatch:
+        self._peaks = self._peaks or PeakWatch(self.device, self._limit.census)
+        return self._peaks
+
+    @property
+    def is_working(self) -> bool:
+        """Whether the calling thread is inside `run`."""
+        with self.lock:
+            return self._depth > 0
+
     def _new_ledger(self) -> Ledger:
-        books = Books(self.device, self.store, side_stream=self._side_stream)
-        return Ledger(books, self._monitor, self._verifier)
+        table = Table(self.device, self.store, side_stream=self._side_stream)
+        return Ledger(table, self._limit, self._verifier)
 
-    def begin_step(self) -> Follower:
+    def begin_step(self, log: Log) -> None:
+        self.activity += 1
         self.recover()
-        return self.run(self._begin_step)
+        self.run(self._begin_step, log)
 
-    def _begin_step(self) -> Follower:
-        budget, ledger, books = self._budget, self.ledger, self.ledger.books
-        capacity = functools.cache(self.device.capacity_bytes)
-        activation_bytes = UNLIMITED if budget.activations is None else resolve(budget.activations, capacity)
-        limit_bytes = min(activation_bytes, ledger.known_fit_bytes)
-        if self._monitor is not None and budget.total is not None:
-            total_bytes = resolve(budget.total, capacity)
-            self._monitor.begin_step(total_bytes, books.measured_bytes, was_short=books.tally.evicted)
-            limit_bytes = min(limit_bytes, self._monitor.target_bytes)
-        books.tally = Tally(self.device)
-        books.victims.prune(len(books.held))
-        ledger.begin_step(activation_bytes)
-        follower = self.learner.follow(
-            limit_bytes, drifts=limit_bytes != budget.activations, link=self._link()
-        )
-        ledger.expected_uses = follower.expected_uses
-        return follower
-
-    def _link(self) -> Link | None:
-        store = self.store
-        if not store.capacity_bytes:
-            return None
-        return Link(
-            store.bytes_per_second, store.capacity_bytes, store.busy_seconds_per_byte, TRANSFER_SECONDS
-        )
+    def _begin_step(self, log: Log) -> None:
+        limit, table = self._limit, self.ledger.table
+        had_failed = self.store.failure is not None
+        self.store.retry_failed_tiers()
+        if had_failed and self.store.failure is None:
+            # The next failure is news again.
+            self._warned = self.ledger.tier_fell_short = False
+        limit.begin_step(table.measured_bytes, was_short=table.stats.evicted)
+        advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link_of(self.store))
+        self.ledger.begin_step(log, advice)
 
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
-        with self._lock:
-            if self._interrupted:
+        with self.lock:
+            if self.is_interrupted:
                 self.listeners.raise_failure()
                 raise RuntimeError(
                     "This step was interrupted while the scheduler was moving its tensors. "
                     "Leave the `with` block, and run the step again."
                 )
-            books = self.ledger.books
-            if books.events is None and self.listeners.hooks:
-                books.events = []
+            table = self.ledger.table
+            if table.stats.events is None and self.listeners.hooks:
+                table.stats.events = []
             try:
                 self._depth += 1
-                with self._unobserved if self._depth == 1 else _torch.unobserved():
-                    if self._deferred:
+                with self._unobserved if self._depth == 1 else _compat.unobserved():
+                    if self._deferred and self._depth == 1:
                         self._run_deferred()
                     result = work(*args)
             except Exception:
+                table.log.close("the step has raised")
                 raise
             except BaseException:
                 # Ctrl-C can land between any two lines, so the counts can no longer be trusted.
-                self._interrupted = True
+                self.is_interrupted = True
                 raise
             finally:
                 self._depth -= 1
             if self._depth:
                 return result
-            events = books.events
+            events = table.stats.events
             if events:
-                books.events = []
+                table.stats.events = []
         if self._deferred:
             self._try_deferred()
-        if (books.tier_fault or self.ledger.tier_fell_short) and not self._warned:
+        if (table.transfers.fault or self.ledger.tier_fell_short) and not self._warned:
             self._warn_about_tiers()
         if events:
             for event in events:
                 self.listeners.emit(event)
         return result
 
+    def check_invariants(self) -> None:
+        with self.lock:
+            if not (self._depth or self._deferred or self.is_interrupted):
+                saved = [each.value for step in self.steps if step.is_valid for each in step.saved_storages]
+                invariants.check(self.ledger.table, saved)
+
     def inspect(self, read: Callable[[Any], _T], argument: Any) -> _T:
-        with self._lock:
+        with self.lock:
             return read(argument)
 
     def when_freed(self, work: Callable[[Any], None], argument: Any) -> object:
@@ -156,30 +161,30 @@ class Runtime:
             except GeneratorExit:
                 self.run_soon(work, argument)
         except BaseException as error:
-            self._interrupted = True
+            self.is_interrupted = True
             self.listeners.fail(error)
 
-    @_torch.never_compiled
+    @_compat.never_compiled
     def run_soon(self, work: Callable[[Any], None], argument: Any) -> None:
         if not self.is_inherited:
             self._deferred.append((work, argument))
             try:
                 self._try_deferred()
             except BaseException as error:  # Python would print it and go on.
-                self._interrupted = True
+                self.is_interrupted = True
                 self.listeners.fail(error)
 
     def _try_deferred(self) -> None:
-        if self._lock.acquire(blocking=False):
+        if self.lock.acquire(blocking=False):
             try:
-                if not (self._depth or self._interrupted):
+                if not (self._depth or self.is_interrupted):
                     self._depth = 1
                     try:
                         self._run_deferred()
                     finally:
                         self._depth = 0
             finally:
-                self._lock.release()
+                self.lock.release()
 
     def _run_deferred(self) -> None:
         while self._deferred:
@@ -188,16 +193,16 @@ class Runtime:
 
     def recover(self) -> None:
         """After an interruption, start a new ledger. Graphs that relied on the old one raise."""
-        if self._interrupted:
-            with self._lock:
+        if self.is_interrupted:
+            with self.lock:
                 self._deferred.clear()
                 old, self.ledger = self.ledger, self._new_ledger()
-                old.books.clear()
-                self._interrupted, self._depth = False, 0
+                old.table.clear()
+                self.is_interrupted, self._depth = False, 0
 
     def _warn_about_tiers(self) -> None:
         self._warned = True
-        cause = self.ledger.books.tier_fault or self.store.failure or "the tiers are full"
+        cause = self.ledger.table.transfers.fault or self.store.failure or "the tiers are full"
         warnings.warn(
             f"Offloading has stopped short: {cause.rstrip('.')}. The step goes on by recomputing or "
             "keeping, which may be slower. Check the budget's host, disk and disk_dir.",
@@ -207,9 +212,17 @@ class Runtime:
 
     def close(self) -> None:
         self.activity += 1
+        if self._peaks is not None:
+            self._peaks.close()
         if not self.is_inherited:
-            with self._lock:
+            with self.lock:
                 self.store.close()
+
+
+def link_of(store: Store) -> Link | None:
+    if not store.capacity_bytes:
+        return None
+    return Link(store.bytes_per_second, store.capacity_bytes, store.busy_seconds_per_byte, TRANSFER_SECONDS)
 
 
 def _open_store(device: Device, budget: MemoryBudget) -> Store:
@@ -231,6 +244,8 @@ _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 def _disown_in_child() -> None:
     for runtime in _runtimes:
         runtime.is_inherited = True
+        if (step := runtime.current_step()) is not None and step.native is not None:
+            step.native.run.stop()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,401 +1,329 @@
-"""One step on one device: packs its saved tensors, and has them back for backward."""
+"""One step on one device. Each event goes to the native path while that follows, and else to the ledger."""
 
 from __future__ import annotations
 
-import dataclasses
+import enum
 import functools
+import logging
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
 
-from recomputed import _torch
-from recomputed._ledger.lineage import chain_to, is_intact
-from recomputed._ledger.queue import Queue
-from recomputed._ledger.restore import restore, start_urgent_reload
-from recomputed._ledger.values import (
-    ABSENT,
-    ARRIVING,
-    PARAMETER,
-    SHARED,
-    Cell,
-    Geometry,
-    Value,
-    copy_bytes,
-    make_witness,
-)
-from recomputed._plan.headroom import Save
-from recomputed._record.modules import ModuleNames
-from recomputed._record.ops import Op, describe
+from recomputed import _compat
+from recomputed._budget.modules import ModuleNames
+from recomputed._budget.peak import PeakWatch
+from recomputed._graph.log import Log, ValueInfo
+from recomputed._graph.rows import Row
+from recomputed._memory import invariants
+from recomputed._memory.packed import Kept, is_borrowed
+from recomputed._memory.queue import Queue
+from recomputed._memory.values import ABSENT, POLICIES, TrackedStorage, Value
+from recomputed._plan.pattern import Script
+from recomputed._record.functions import function_arguments
 from recomputed._record.recorder import Recorder
-from recomputed._record.tape import Tape
-from recomputed._step.caller import Caller, current_caller
-from recomputed._step.coast import Coast
+from recomputed._record.region_recipe import RegionCall
+from recomputed._record.storages import Storages
+from recomputed._record.traits import is_parameter
+from recomputed._step import backward, forward
+from recomputed._step.caller import current_caller
+from recomputed._step.native_run import NativeRun
 from recomputed._step.runtime import Runtime
-from recomputed._step.saved import Kept, Saved, is_borrowed
+from recomputed._step.saved import Policy, Saved, Taken
+from recomputed._step.slowdown import warn_if_thrashing
 
-_CAST = describe(torch.ops.aten._to_copy.default)
-_MUSTS = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.MUST_CPU_OFFLOAD)
-
-
-@dataclasses.dataclass(frozen=True)
-class SavedActivation:
-    """What a policy is asked about.
-
-    Attributes:
-        op: The op that made it, or `None` for an input or the result of code that is not recorded.
-        shape: The shape of the first view of it that autograd saves.
-        dtype: The dtype of that view.
-        nbytes: The size of its storage, which is what evicting it frees.
-    """
-
-    op: _torch.OpOverload | None
-    shape: torch.Size
-    dtype: torch.dtype
-    nbytes: int
+_T = TypeVar("_T")
+_log = logging.getLogger("recomputed")
 
 
-Policy = Callable[[SavedActivation], CheckpointPolicy | None]
+class Phase(enum.Enum):
+    #: It follows the script of an earlier step, in C++.
+    NATIVE = enum.auto()
+    #: The ledger decides.
+    PYTHON = enum.auto()
+    #: Another step has begun. Its graph can still be used.
+    PAST = enum.auto()
+    #: It ended in an exception, and its saved tensors are gone.
+    ABANDONED = enum.auto()
+
+
+def keep(tensor: torch.Tensor) -> Kept:
+    return Kept(tensor, views_a_weight=is_parameter(tensor) and _compat.base_or_self(tensor).is_leaf)
 
 
 class Step:
     def __init__(self, runtime: Runtime, policy: Policy | None, lookahead: int) -> None:
-        self.runtime = runtime
-        self.follower = runtime.begin_step()
-        self.ledger = runtime.ledger
-        self.books = runtime.ledger.books
-        self.tally = self.books.tally
-        self.tape = Tape(runtime, self.follower)
-        self.recorder = Recorder(self.tape)
-        self.limit_bytes = self.ledger.limit_bytes
+        self.runtime, self.policy, self.lookahead = runtime, policy, lookahead
+        self.log = Log()
+        runtime.begin_step(self.log)
+        runtime.current_step = weakref.ref(self)
+        runtime.steps.add(self)
+        self.ledger, self.table = runtime.ledger, runtime.ledger.table
+        self.stats, self.transfers, self.advice = self.table.stats, self.table.transfers, self.ledger.advice
+        self.storages = Storages(self.ledger, self.log)
+        self.recorder = Recorder(self.storages, runtime.run)
         self.disk_bytes_before = runtime.store.disk_bytes_written
-        self.saved_cells: dict[Cell, None] = {}
+        self.saved_storages: dict[TrackedStorage, None] = {}
         #: Weights that a worker has read while the program ran, and may have been writing.
         self.read_in_background: set[Value] = set()
         self.scope_policy: CheckpointPolicy | None = None
-        self._saved_again: list[Save] = []
-        self._policy = policy
-        self._lookahead = lookahead
-        self._module_names = ModuleNames()
-        self._queue: Queue | None = None
-        self._backward_id: int | None = None
-        self._abandoned = False
-        #: Whether a policy or a region has a say in it, for which it has to be recorded.
-        self._is_steered = policy is not None
-        #: Set for as long as it coasts.
-        self.coast = None if self._is_steered else Coast.begin(self)
-        #: Set if it began by coasting, and has handed over or been abandoned since.
-        self.past_coast: Coast | None = None
+        self.module_names = ModuleNames(self.ledger.limit.census)
+        #: Set if the step is a scheduler's.
+        self.peaks: PeakWatch | None = None
+        self.queue: Queue | None = None
+        self._backward_id = self._function_number = -1
+        #: Set for as long as the phase is `NATIVE`, and kept if the step ends that way.
+        self.native = NativeRun.begin(self)
+        self.phase = Phase.PYTHON if self.native is None else Phase.NATIVE
+        #: For the report.
+        self.path = "python" if self.native is None else "native"
 
-    # Coasting
+    def _move_to(self, phase: Phase) -> None:
+        if phase.value <= self.phase.value:
+            raise AssertionError(f"a step cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase
 
-    def run_loosely(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.books.streams.active:
-            self.books.streams.note_current()
-        try:
-            return self.recorder.call_once(op, args, kwargs)
-        except torch.OutOfMemoryError:
-            self.stop_coasting()
-            if not self.recorder.relieve(op):
-                raise
-        return self.recorder.call(op, args, kwargs)
+    @property
+    def is_valid(self) -> bool:
+        return self.phase is not Phase.ABANDONED and self.ledger is self.runtime.ledger
 
-    def check_coast(self) -> None:
-        if self.coast is not None and not self.coast.has_room():
-            self.stop_coasting()
+    @property
+    def may_save_in_backward(self) -> bool:
+        return self.phase is not Phase.NATIVE or self.native is None or self.native.script.saves_in_backward
 
-    def stop_coasting(self) -> None:
-        coast = self.coast
-        if coast is not None:
-            self.past_coast, self.coast = coast, None
-            self.runtime.headroom.note_surprise()
-            self.follower.lose_track()
-            self.runtime.run(self.ledger.admit_together, functools.partial(coast.hand_over, self))
+    def infos(self) -> list[ValueInfo]:
+        return self.log.infos if self.native is None else self.native.infos()
 
-    def steer(self) -> None:
-        self._is_steered = True
-        self.stop_coasting()
+    # The two paths
+
+    def _event(
+        self, kind: Row, a: int, b: int, tensors: Sequence[torch.Tensor], work: Callable[..., Any], *args: Any
+    ) -> Any:
+        """`work(step, tensors, *args)` is the event on the Python path."""
+        if self.phase is Phase.NATIVE:
+            assert self.native is not None
+            result = self.native.run.event(self, kind, a, b, tensors)
+            if not self.native.run.is_on_script:
+                self.native.note_last_event(kind, result, args)
+                self.hand_over()
+            elif kind is not Row.PACK:
+                self.native.note_last_event(kind, result, args)
+            if result is not False:
+                return None if result is True else result
+        return self._run(self._record, kind, a, b, tensors, work, args)
+
+    def _record(
+        self, kind: Row, a: int, b: int, tensors: Sequence[torch.Tensor], work: Callable[..., _T], args: Any
+    ) -> _T:
+        self.storages.log_event(kind, a, b, tensors)
+        return work(self, tensors, *args)
+
+    def _run(self, work: Callable[..., _T], *args: Any) -> _T:
+        if self.phase is Phase.PAST:
+            return self.run_unscripted("an earlier step's graph was used", work, *args)
+        return self.runtime.run(work, *args)
+
+    def hand_over(self, *, makes_room: bool = True) -> None:
+        """Give the ledger all that the native path has, with the whole log."""
+        if self.phase is Phase.NATIVE and not self.runtime.is_inherited:
+            self.runtime.run(self._hand_over, makes_room)
+
+    def _hand_over(self, makes_room: bool) -> None:
+        native = self.native
+        if self.phase is Phase.NATIVE and native is not None:
+            self._move_to(Phase.PYTHON)
+            self.path = "native" if native.run.is_at_end and native.run.is_on_script else "mixed"
+            _log.debug("the step leaves its script before %s", native.next_row())
+            native.hand_over(self)
+            self.native = None
+            if makes_room and self.ledger.room_bytes < 0:
+                self.ledger.make_room(0)
+
+    def leave_script(self, obstacle: str) -> None:
+        """Something is about to happen that the log has no rows for."""
+        self.hand_over()
+        self.log.close(obstacle)
+
+    def run_unscripted(self, obstacle: str, work: Callable[..., _T], *args: Any) -> _T:
+        current = self.runtime.current_step()
+        if current is not None:
+            current.leave_script(obstacle)
+        return self.runtime.run(work, *args)
 
     # Forward
 
-    def pack(self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None) -> Saved | Kept:
+    def pack(
+        self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None, position: int = -1
+    ) -> Taken | Kept:
+        """`position` is its place among the tensors that the innermost open region saves."""
         runtime = self.runtime
-        if policy is not None:
-            self.steer()
         runtime.activity += 1
         if runtime.listeners.failures:
             runtime.listeners.raise_failure()
-        cell = self.tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
-        if cell is None or cell.value.state is PARAMETER or is_borrowed(tensor):
-            if self.ledger.monitor is not None:
-                runtime.run(self.ledger.look)
-            is_weight = cell is not None and cell.value.state is PARAMETER
-            return Kept(tensor, views_a_weight=is_weight and _torch.base_or_self(tensor).is_leaf)
-        value = cell.value
-        if policy is not None:
-            value.policy = policy
-        if not value.saves:
-            value.policy = value.policy or self.scope_policy
-            if self.follower.pattern is None:
-                value.note.module = self._module_names.current()
-            if self._policy is not None and value.policy not in _MUSTS:
-                value.policy = self._ask_policy(self._policy, value, tensor) or value.policy
-        return runtime.run(self._pack, cell, tensor)
+        tensors = () if is_borrowed(tensor) else (tensor,)
+        number = 0 if policy is None else POLICIES.index(policy)
+        saved: Taken | None = self._event(Row.PACK, number, position, tensors, forward.pack, policy, position)
+        return keep(tensor) if saved is None else saved
 
-    @staticmethod
-    def _ask_policy(policy: Policy, value: Value, tensor: torch.Tensor) -> CheckpointPolicy | None:
-        label = value.note.label
-        op = label.func if isinstance(label, Op) else None
-        answer = policy(SavedActivation(op, tensor.shape, tensor.dtype, value.nbytes))
-        if answer is not None and not isinstance(answer, CheckpointPolicy):
-            raise TypeError(f"policy returned {answer!r}. Return a CheckpointPolicy member, or None.")
-        return answer
+    def note_function(self, *saved: torch.Tensor) -> None:
+        """A custom Function is running. Its kernels may write what it is given, and what it saves."""
+        number, tensors = _compat.next_node_number(), list(saved)
+        if number != self._function_number:
+            self._function_number = number
+            tensors += function_arguments()
+        if tensors:
+            self._event(Row.FUNCTION, 0, 0, tensors, lambda step, tensors: step.recorder.disturb(tensors))
 
-    def _pack(self, cell: Cell, tensor: torch.Tensor) -> Saved:
-        value, tally = cell.value, self.tally
-        geometry, witness = Geometry.of(tensor), make_witness(tensor)
-        if value.saves:
-            if cell.geometry != geometry:
-                cell.geometry = None
-        else:
-            cell.geometry, cell.witness = geometry, witness
-            self.saved_cells[cell] = None
-            if value.note.saved_from is None:
-                value.note.saved_from, value.note.node = tally.clock, _torch.next_node_number()
-            elif self.follower.is_noting:
-                self._saved_again.append(Save(tally.clock, _torch.next_node_number(), value.note))
-        value.note.saved_last = tally.clock
-        self.books.add_save(cell)
-        saved = Saved(self, cell, geometry, witness)
-        if value.state is ABSENT:
-            self.ledger.share(cell, tensor.untyped_storage())
-            if value.note.label is _CAST and _reads_only_a_parameter(value):
-                self.ledger.count_weight_copy(value)
-        self._queue = None
-        self.ledger.actions, self.ledger.plan_is_tight = self.follower.actions(), self.follower.is_tight
-        try:
-            self.ledger.look()
-        except Exception:
-            del saved  # The error's traceback holds this frame.
-            raise
-        tally.clock += 1
-        tally.mark_level(self.books.used_bytes)
-        return saved
+    def hint(self, tensors: Sequence[torch.Tensor], policy: CheckpointPolicy) -> None:
+        """For if these come to be saved."""
+        self._event(Row.HINT, POLICIES.index(policy), 0, tensors, forward.hint, policy)
 
-    def set_policy(self, tensor: torch.Tensor, policy: CheckpointPolicy) -> None:
-        """For if `tensor` comes to be saved."""
-        self.steer()
-        cell = self.tape.cell_of(tensor) if _torch.is_ordinary(tensor) else None
-        if cell is not None:
-            cell.value.policy = policy
+    def enter_region(
+        self, call: RegionCall, tensors: Sequence[torch.Tensor], inputs: Sequence[Kept], position: int
+    ) -> None:
+        """`position` is that of the first input in the region around this one, or -1."""
+        self._event(Row.ENTER_REGION, position, 0, tensors, forward.enter_region, call, inputs, position)
 
-    def save_value(self, value: Value, geometry: Geometry) -> Saved:
-        """Treat one of the ledger's own values as a saved tensor."""
+    def exit_region(self, inputs: Sequence[Kept] | None) -> list[Taken | Kept] | None:
+        """`inputs` is `None` if the region has raised. See `forward.exit_region` for the result."""
+        return self._event(Row.EXIT_REGION, inputs is None, 0, (), forward.exit_region, inputs)  # type: ignore[no-any-return]
 
-        def save() -> Saved:
-            cell = value.cell or Cell(value.storage or torch.UntypedStorage(0), value, 0)
-            self.saved_cells[cell] = None
-            self.books.add_save(cell)
-            self.books.settle(value)
-            return Saved(self, cell, geometry, torch.empty(0, dtype=geometry.dtype, device="cpu"))
+    def end_forward(self) -> None:
+        self._event(Row.END_FORWARD, 0, 0, (), Step._end_forward)
 
-        return self.runtime.run(save)
-
-    def release(self, cell: Cell) -> None:
-        if self.is_valid:
-            value = cell.value
-            if value.saves == 1:
-                value.note.saved_until = self.tally.clock
-                del self.saved_cells[cell]
-            self.books.remove_saves(value, 1)
+    def _end_forward(self, _: object) -> None:
+        self.storages.end_forward()
+        # Backward is about to run unrecorded, and its hooks may write whatever the program holds.
+        self.storages.untrack(keep=lambda value: value.saves or value.state is not ABSENT)
 
     # Backward
 
     def unpack(self, saved: Saved) -> torch.Tensor:
-        runtime, caller = self.runtime, self.begin_unpack()
-        if caller is not None and runtime.run(self._sets_global_random_state, saved):
-            node, keeps_graph = _torch.running_node(), _torch.backward_keeps_graph()
-            return caller.call(functools.partial(runtime.run, self._unpack, saved, node, keeps_graph))
-        return runtime.run(self._unpack, saved, _torch.running_node(), None)
-
-    def begin_unpack(self) -> Caller | None:
-        runtime = self.runtime
+        runtime, caller, context = self.runtime, current_caller(), backward.current_context()
         runtime.activity += 1
-        if self._abandoned or self.ledger is not runtime.ledger or runtime.is_inherited:
-            raise CheckpointError(
-                "This graph's saved tensors are gone: the scheduler let go of them when their step ended in "
-                "an exception, or they belong to the parent process. Run the forward again."
-            )
+        if not self.is_valid or runtime.is_inherited:
+            self.raise_gone()
         if runtime.listeners.failures:
             runtime.listeners.raise_failure()
-        caller = current_caller()
         if caller is not None:
             caller.check()
-        return caller
+            if self._run(backward.sets_global_random_state, self, saved):
+                return caller.call(functools.partial(runtime.run, backward.unpack, self, saved, context))
+        return self._run(backward.unpack, self, saved, context)
 
-    def _sets_global_random_state(self, saved: Saved) -> bool:
-        self._enter_backward()
-        value = saved.cell.value
-        chain = chain_to(value) if value.state is ABSENT and value.parcel is None else None
-        return chain is not None and chain.sets_global_random_state
+    def raise_gone(self) -> None:
+        raise CheckpointError(
+            "This graph's saved tensors are gone: the scheduler let go of them when their step ended in "
+            "an exception, or they belong to the parent process. Run the forward again."
+        )
 
-    def _unpack(self, saved: Saved, node: object, keeps_graph: bool | None) -> torch.Tensor:
-        books, tally, cell = self.books, self.tally, saved.cell
-        if self.ledger.recording or self.read_in_background or _torch.backward_id() != self._backward_id:
-            self._enter_backward()
-        value = cell.value
-        if value.note.first_use is None:
-            value.note.first_use = tally.clock
-        value.note.last_use = tally.clock
-        value.locks += 1
-        try:
-            self.ledger.look()
-            if value.parcel is not None:
-                start_urgent_reload(self.ledger, value, ahead=False)
-            queue = self._queue
-            if queue is None and (books.in_tier or (books.streams.has_side and tally.evicted)):
-                queue = self._queue = self.make_queue()
-            if queue is not None:
-                queue.visit(value)
-                if books.in_tier:
-                    queue.start_reloads(self._lookahead)
-            if value.state is ABSENT or value.state is ARRIVING:
-                restore(self.ledger, value)
-            if books.streams.active:
-                books.wait_until_readable(value)
-                books.streams.join()
-            tensor = self._hand_out(saved, node, keeps_graph)
-        finally:
-            value.locks -= 1
-        if value is not cell.value:
-            books.settle(value)
-        if queue is not None and books.streams.has_side:
-            queue.replay_on_side(may_set_global_random_state=current_caller() is None)
-        tally.clock += 1
-        tally.mark_level(books.used_bytes)
-        return tensor
+    def release(self, saved: tuple[int, TrackedStorage]) -> None:
+        if self.is_valid:
+            index, tracked = saved
+            self.log.add_event(Row.RELEASE, index)
+            if tracked.value.saves == 1:
+                tracked.value.info.saved_until = self.stats.clock
+                del self.saved_storages[tracked]
+            self.table.remove_saves(tracked.value, 1)
 
-    def _hand_out(self, saved: Saved, node: object, keeps_graph: bool | None) -> torch.Tensor:
-        cell = saved.cell
-        value = cell.value
-        storage = value.storage
-        assert storage is not None
-        is_custom = node is not None and _torch.is_custom_node(node)
-        if is_custom and value.state is not SHARED:
-            # Its kernels may overwrite what they are given, as Inductor's do.
-            keeps_graph = _torch.backward_keeps_graph() if keeps_graph is None else keeps_graph
-            if value.recipe is not None and value.recipe.is_region and keeps_graph:
-                storage = copy_bytes(self.books.device, storage, 0, value.nbytes)
-            elif value.recipe is not None or value.parcel is not None or value.uses:
-                successor = Value(value.note, value.nbytes)
-                self.ledger.supersede_held(cell, successor)
-        if not (is_custom or node is None or torch.is_grad_enabled()):
-            return saved.geometry.on(storage)
-        # It may be written or saved again, and sharing the version counter lets that be noticed.
-        tensor = saved.witness.detach()
-        tensor.data = saved.geometry.on(storage)
-        if storage is cell.value.storage and cell.storage() is None:
-            cell.storage = weakref.ref(storage)
-            self.tape.cells[id(storage)] = cell
-        return tensor
-
-    def _enter_backward(self) -> None:
-        if self.ledger.recording:
-            self.end_recording()
-        if self.read_in_background:
-            self.check_background_reads()
-        backward_id = _torch.backward_id()
-        if backward_id != self._backward_id and backward_id != -1:
-            self._backward_id, self._queue = backward_id, None
-            _torch.call_after_backward(functools.partial(self.runtime.run, self._leave_backward))
-            if self.ledger.monitor is not None:
-                self.ledger.look()
-                if self.tally.evicted:
-                    self.ledger.trim()
-                self.ledger.monitor.note_growth()
+    def enter_backward(self, measured_bytes: int, tick: int, *, was_short: bool) -> None:
+        """At any unpack. It acts on the first of each backward call."""
+        backward_id = _compat.backward_id()
+        if backward_id not in (self._backward_id, -1):
+            self._backward_id, self.queue = backward_id, None
+            _compat.call_after_backward(functools.partial(self._end, Row.END_BACKWARD, Step._end_backward))
+            if self.phase is not Phase.PAST:
+                self.ledger.limit.enter_backward(measured_bytes, tick, was_short=was_short)
+                if self.peaks is not None:
+                    self.peaks.sample()
 
     def check_background_reads(self) -> None:
-        if any(weight.state is PARAMETER and not is_intact(weight) for weight in self.read_in_background):
+        if any(value.weight and value.intact_weight() is None for value in self.read_in_background):
             raise CheckpointError(
                 "A parameter was modified in place while prefetch() may have been reading it. "
                 "Wait for the prefetch first, or update parameters after backward."
             )
         self.read_in_background.clear()
 
-    def _leave_backward(self) -> None:
-        self._queue = None
-        self.books.streams.wait_for_side()
-        self.books.victims.prune(len(self.books.held))
-        if not self.saved_cells:
-            while self.books.finish_retiring():
-                pass
-            if self.tally.evicted and not self.books.device.is_accelerator:
-                # The optimizer comes next, and its large blocks would come on top of what malloc has kept.
-                self.ledger.trim()
-        self.tally.mark_level(self.books.used_bytes)
-
-    def make_queue(self, scope: str | None = None) -> Queue:
-        uses = {}
-        for cell in self.saved_cells:
-            note = cell.value.note
-            if scope is None or note.scope == scope:
-                # Until a step has shown the order, the best guess is the reverse of the order of saving.
-                guess = -note.saved_last, -(note.saved_from or 0)
-                uses[cell.value] = self.follower.expected_uses(note) or guess
-        return Queue(self.ledger, uses)
+    def _end_backward(self, _: object = None) -> None:
+        self.queue = None
+        self.table.streams.wait_for_side()
+        self.table.victims.prune(len(self.table.held))
+        while not self.saved_storages and self.table.free_held_back():
+            pass
+        self.stats.mark_level(self.table.used_bytes)
 
     # The end
 
-    @property
-    def is_valid(self) -> bool:
-        return not self._abandoned and self.ledger is self.runtime.ledger
-
-    def end_recording(self) -> None:
-        self.tape.epoch += 1
-        self.books.streams.note_current()
-        self.ledger.end_recording()
-
     def end_block(self) -> None:
-        if self.coast is not None:
-            self.coast.count_released()
-            return
+        self._end(Row.END_BLOCK, Step._end_block)
+
+    def _end_block(self, _: object) -> None:
         try:
-            self.end_recording()
+            self.storages.end_forward()
         finally:
-            self.tape.cells.clear()
-            self._leave_backward()
+            self.storages.untrack(keep=lambda value: False)
+            self._end_backward()
+
+    def _end(self, kind: Row, work: Callable[[Step, object], None]) -> None:
+        self._event(kind, 0, 0, (), work)
+        native, limit, runtime = self.native, self.ledger.limit, self.runtime
+        if kind is Row.END_BACKWARD and self.phase is not Phase.PAST:
+            limit.outlook.end_backward(self.stats.clock if native is None else native.run.clock)
+            if self.peaks is not None:
+                self.peaks.end_backward()
+                if not runtime.has_warned_of_thrashing and (native is None or native.script.was_limited):
+                    runtime.has_warned_of_thrashing = runtime.inspect(warn_if_thrashing, self)
+        if limit.monitor is not None and not self.table.device.is_accelerator:
+            evicted = self.stats.evicted or (native is not None and native.script.was_limited)
+            if evicted and not (self.saved_storages or (native is not None and native.run.has_saves)):
+                # The optimizer comes next, and its large blocks would come on top of what malloc has kept.
+                self.runtime.run(self.ledger.trim)
+        if invariants.enabled:
+            self.runtime.check_invariants()
 
     def abandon(self) -> None:
         """Let go of everything now. A traceback keeps the graph alive for as long as anyone looks at it."""
+        if self.native is not None:
+            self.native.give_up()
         if self.is_valid:
-            self._abandoned = True
-            for cell in self.saved_cells:
-                self.books.remove_saves(cell.value, cell.value.saves)
+            for tracked in self.saved_storages:
+                self.table.remove_saves(tracked.value, tracked.value.saves)
             self.ledger.drop_unused_anchors()
-        self.past_coast, self.coast = self.coast or self.past_coast, None
-        if self.past_coast is not None:
-            self.past_coast.give_up()
-        self.saved_cells.clear()
-        self.tape.cells.clear()
-        self._leave_backward()
+        if self.phase is not Phase.ABANDONED:
+            self._move_to(Phase.ABANDONED)
+        self.saved_storages.clear()
+        self.storages.by_id.clear()
+        self._end_backward()
 
     def pass_on(self) -> None:
         """Teach the steps to come. Call it when the next begins, as backward may follow the block."""
-        runtime, tally = self.runtime, self.tally
-        if self.coast is not None:
-            if self.coast.is_empty:
-                return
-            self.stop_coasting()
-            runtime.run(self.end_block)
-        is_whole = self.past_coast is None
-        repeated = is_whole and runtime.learner.learn(self.follower, tally.clock, tally.seconds("stall"))
-        was_steady = repeated and not (tally.evicted or self._is_steered)
-        runtime.headroom.learn(
-            self.follower.notes, self._saved_again, tally.peak_bytes, was_steady=was_steady
+        native, stats, learner = self.native, self.stats, self.runtime.learner
+        if native is not None:
+            native.update_stats()
+        has_repeated = native is not None and native.run.is_at_end
+        if native is not None and (native.run.has_saves or not has_repeated):
+            self.hand_over(makes_room=False)
+        self.log.close()
+        if self.log.obstacle is not None:
+            _log.debug("no later step can repeat this one natively: %s", self.log.obstacle)
+        self._move_to(Phase.PAST)
+        if native is not None and has_repeated:
+            native.run.stop()
+            learner.learn_repeat(native.pattern, native.script, stats.seconds("stall"), native.infos)
+            return
+        script = Script(
+            self.log,
+            ticks=stats.clock,
+            limit_bytes=self.advice.limit_bytes,
+            planned_bytes=self.advice.planned_bytes,
+            peak_bytes=stats.peak_bytes,
+            predicted_peak_bytes=self.advice.predicted_peak_bytes,
+            reserved_bytes=stats.reserved_bytes,
+            excess_bytes=stats.excess_bytes,
+            was_limited=stats.was_limited,
+            had_tier=self.advice.link is not None,
         )
-
-
-def _reads_only_a_parameter(value: Value) -> bool:
-    return value.recipe is not None and [parent.state for parent in value.recipe.inputs] == [PARAMETER]
+        learner.learn(self.advice, script, stats.seconds("stall"))

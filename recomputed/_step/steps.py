@@ -6,9 +6,11 @@ import torch
 
 import offload
 from recomputed._budget.budget import MemoryBudget
+from recomputed._native.pool import with_pool
 from recomputed._step.listeners import Listeners
 from recomputed._step.runtime import Runtime
-from recomputed._step.step import Policy, Step
+from recomputed._step.saved import Policy
+from recomputed._step.step import Step
 
 
 class Steps:
@@ -32,8 +34,9 @@ class Steps:
             return None
         runtime = self._runtimes.get(device)
         if runtime is None or runtime.is_inherited:
+            capped = device if self._budget.total is None else with_pool(device)
             runtime = self._runtimes[device] = Runtime(
-                device, self._budget, self.listeners, self._side_stream
+                capped, self._budget, self.listeners, self._side_stream
             )
         previous = self._latest.pop(device, None)
         if previous is not None and previous.is_valid:

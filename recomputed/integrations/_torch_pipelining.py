@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch.distributed.pipelining import schedules
+
+from recomputed._compat import patches
 
 Schedule = schedules.PipelineScheduleSingle | schedules.PipelineScheduleMulti
 _Scope = contextlib.AbstractContextManager[None]
@@ -88,7 +89,7 @@ def listening(stage: Any, listener: StageListener) -> Iterator[None]:
     }
     own = vars(stage)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_posting.wrapped())
+        undo.enter_context(_posting.applied())
         for name, wrapper in wrappers.items():
             inner = getattr(stage, name)
             if name in own:
@@ -126,29 +127,5 @@ def _post(inner: Callable[..., Any], ops: list[Any], *args: Any, **kwargs: Any) 
     return works
 
 
-class _Posting:
-    """Wraps the function that posts ops, for as long as any step runs. Other schedules see no change."""
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._lock = threading.Lock()
-        self._inner: Any = None
-
-    @contextlib.contextmanager
-    def wrapped(self) -> Iterator[None]:
-        module: Any = schedules
-        with self._lock:
-            if not self._users:
-                self._inner = module._batch_p2p
-                module._batch_p2p = functools.partial(_post, self._inner)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    module._batch_p2p = self._inner
-
-
-_posting = _Posting()
+# Other schedules see no change.
+_posting = patches.around_function(schedules, "_batch_p2p", _post)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from recomputed import BudgetError, RecomputeScheduler
-from recomputed.integrations._adapting import check_scheduler, figures
+from recomputed.integrations._adapting import check_scheduler, figures, wrap_method
 
 __all__ = ["RecomputeCallback"]
 
@@ -21,7 +23,18 @@ class RecomputeCallback(Callback):
     def __init__(self, scheduler: RecomputeScheduler) -> None:
         check_scheduler(scheduler)
         self._scheduler = scheduler
-        self._in_step = False
+        self._in_step = self._is_fitting = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # The tuner takes all callbacks away while it tries batch sizes, and those have to meet the budget.
+        loop = trainer.fit_loop.epoch_loop
+        for optimization in (loop.automatic_optimization, loop.manual_optimization):
+            wrap_method(optimization, "run", self._run_in_step)
+        self._is_fitting = True
+
+    def _run_in_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._scheduler if self._is_fitting and not self._in_step else contextlib.nullcontext():
+            return run(*args, **kwargs)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -43,6 +56,7 @@ class RecomputeCallback(Callback):
         self._leave()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._is_fitting = False
         self._leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

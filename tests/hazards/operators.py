@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from recomputed._ledger.verify import Verifier
+from recomputed._memory.verify import Verifier
 from tests.support import assert_identical, offloading, recomputing
 
 VARIANTS = {

@@ -1,10 +1,11 @@
 """A tiny language of tensor programs, and an interpreter that logs all that a program can observe.
 
-Every tensor is square and of one size, so any instruction can take any of them.
+Every tensor of a step is square and of one size, so any instruction can take any of them.
 """
 
 import contextlib
 import dataclasses
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from recomputed import BudgetError, RecomputeScheduler, checkpoint
 from tests.hazards import kernels
 
+#: The usual side of a tensor. A step may have another, from 12 up.
 N = 16
 TENSOR_BYTES = 4 * N * N
 _MOST_LIVE = 5
@@ -39,6 +41,160 @@ class MarksDirty(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * (1 - ctx.saved_tensors[0] ** 2)
+
+
+class ReadsAttributes(torch.autograd.Function):
+    """Its gradient depends on what hangs on `state`. It notes which of the machine's objects that is."""
+
+    @staticmethod
+    def forward(ctx, x, state, log, known):
+        ctx.log, ctx.known = log, known
+        ctx.save_for_backward(state)
+        return x * state
+
+    @staticmethod
+    def backward(ctx, grad):
+        (state,) = ctx.saved_tensors
+        ctx.log.append(f"got a {type(state).__name__}, {[state is each for each in ctx.known]}")
+        state.reads = getattr(state, "reads", 0) + 1
+        return (
+            grad * state.data.as_subclass(torch.Tensor) * (getattr(state, "scale", 1) / state.reads),
+            None,
+            None,
+            None,
+        )
+
+
+class ReturnsAMask(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        mask = (x > 0).to(x.dtype)
+        ctx.mark_non_differentiable(mask)
+        ctx.save_for_backward(mask)
+        return x * mask, mask
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        (mask,) = ctx.saved_tensors
+        return grad * mask * getattr(mask, "scale", 1)
+
+
+class KeepsOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.cosine = x.cos()
+        ctx.save_for_backward(None, y)
+        return x.sin() + y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.cosine, grad * ctx.saved_tensors[1]
+
+
+class RunsItsOwnBackward(torch.autograd.Function):
+    """Like a reentrant checkpoint."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin().tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(x.sin().tanh(), x, grad)
+
+
+class Tagged(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def _reads_attributes(m, x, state):
+    m.tagged.append(weakref.ref(state))
+    return ReadsAttributes.apply(x, state, m.log, [m.batch, m.table])
+
+
+def _tag_before_the_save(m, x, y):
+    state = y.detach().cos()
+    state.scale = 3
+    return _reads_attributes(m, x, state)
+
+
+def _tag_after_the_save(m, x, y, kind=torch.Tensor):
+    state = y.detach().cos().as_subclass(kind)
+    x = _reads_attributes(m, x, state)
+    state.scale = 0.25 + m.seed
+    return x
+
+
+def _save_an_operand(m, x, y):
+    # Attributes of a tensor that needs a gradient are lost under any saved-tensor hook.
+    state = y.detach() if y.requires_grad or y._is_view() else y
+    return _reads_attributes(m, x, state), state
+
+
+def _tag(tensor):
+    tensor.scale = getattr(tensor, "scale", 1) + 0.5
+
+
+def _tag_an_operand(m, x, y):
+    if not x._is_view():
+        m.tagged.append(weakref.ref(x))
+        _tag(x)
+
+
+def _hooked(x, hook):
+    # Not on `x` itself, as in `_write_in_backward`.
+    x = x.sin()
+    x.register_hook(lambda grad: None if grad is None else hook(grad))
+    return x
+
+
+def _hook_reads(m, x, y):
+    held = y.detach()
+    return _hooked(x, lambda grad: grad * held.cos())
+
+
+def _hook_logs(m, x, y):
+    log = m.log
+    return _hooked(x, lambda grad: log.append(grad.detach().clone()))
+
+
+def _hook_tags(m, x, y):
+    table = m.table
+    return _hooked(x, lambda grad: _tag(table))
+
+
+def _node_hooks(m, x, y):
+    x = x * y
+    if x.grad_fn is not None:
+        x.grad_fn.register_prehook(lambda grads: tuple(g if g is None else g * 0.5 for g in grads))
+        x.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else g.sin() for g in grads))
+    return x
+
+
+def _accumulation_hook(m, x, y):
+    log = m.log
+    m.weight.register_post_accumulate_grad_hook(lambda weight: log.append(weight.grad.detach().clone()))
+
+
+def _module_with(register):
+    def instruction(m, x, y):
+        module = torch.nn.Tanh()
+        register(module, m.log)
+        return module(x)
+
+    return instruction
+
+
+def _halve(module, grads, *_):
+    return tuple(grad if grad is None else grad * 0.5 for grad in grads)
+
+
+def _own_saved_tensor_hooks(m, x, y):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        return x.sin() * y
 
 
 def _without_grad(function):
@@ -69,7 +225,7 @@ def _rebind_data(m, x, y):
 def _grow(m, x, y):
     alias = x.data
     if alias.untyped_storage().resizable() and not m.is_weight(x):
-        alias.resize_(3 * N, N).fill_(0.25)
+        alias.resize_(3 * m.n, m.n).fill_(0.25)
 
 
 def _write_in_backward(m, x, y):
@@ -116,7 +272,7 @@ PURE = {
     "scale": lambda m, x, y: x * 0.5,
     "add": lambda m, x, y: x + y,
     "mul": lambda m, x, y: x * y,
-    "matmul": lambda m, x, y: (x @ y) / N,
+    "matmul": lambda m, x, y: (x @ y) / m.n,
     "linear": lambda m, x, y: F.linear(x, m.weight, m.bias),
     "add bias": lambda m, x, y: (x + m.bias).cos(),
     "add batch": lambda m, x, y: (x + m.batch).sin(),
@@ -139,9 +295,9 @@ PURE = {
 }
 VIEWS = {
     "transpose": lambda m, x, y: x.t(),
-    "broadcast": lambda m, x, y: x[3].expand(N, N),
-    "overlap": lambda m, x, y: x.reshape(-1)[5 : 4 + 2 * N].unfold(0, N, 1),
-    "slice": lambda m, x, y: torch.cat([x, y, x, y, x])[N + 3 : 2 * N + 3],
+    "broadcast": lambda m, x, y: x[3].expand(m.n, m.n),
+    "overlap": lambda m, x, y: x.reshape(-1)[5 : 4 + 2 * m.n].unfold(0, m.n, 1),
+    "slice": lambda m, x, y: torch.cat([x, y, x, y, x])[m.n + 3 : 2 * m.n + 3],
     "detach": lambda m, x, y: x.detach(),
     "data": lambda m, x, y: x.data,
     "conjugate": lambda m, x, y: (torch.complex(x, y).conj() * torch.complex(y, x)).imag,
@@ -152,7 +308,7 @@ SEVERAL = {
     "chunk": lambda m, x, y: torch.cat([x, y], 1).chunk(2, 1),
     "sort": lambda m, x, y: x.sort(1).values,
     "max": lambda m, x, y: x.max(0).values * y,
-    "layer norm": lambda m, x, y: F.layer_norm(x, (N,), m.bias),
+    "layer norm": lambda m, x, y: F.layer_norm(x, (m.n,), m.bias),
     "batch norm": lambda m, x, y: F.batch_norm(x, m.mean, m.variance, m.bias, training=True),
     "batch norm in eval": lambda m, x, y: F.batch_norm(x, m.mean, m.variance),
     "foreach": lambda m, x, y: torch._foreach_sin([x, y]),
@@ -161,7 +317,7 @@ RANDOM = {
     "dropout": lambda m, x, y: F.dropout(x, 0.3),
     "fused dropout": lambda m, x, y: torch.native_dropout(x, 0.3, True)[0],
     "noise": lambda m, x, y: x * torch.randn_like(x),
-    "own generator": lambda m, x, y: x * torch.rand(N, N, generator=m.generator, device=x.device),
+    "own generator": lambda m, x, y: x * torch.rand(m.n, m.n, generator=m.generator, device=x.device),
     "rrelu": lambda m, x, y: F.rrelu(x, training=True),
     "dropout_": lambda m, x, y: F.dropout(x, 0.3, inplace=True),
 }
@@ -194,6 +350,37 @@ FUNCTIONS = {
     "function": lambda m, x, y: SavesBoth.apply(x, y),
     "region": _region,
     "dirty function": lambda m, x, y: MarksDirty.apply(x),
+    "function with a mask": lambda m, x, y: ReturnsAMask.apply(x),
+    "function with a context": lambda m, x, y: KeepsOnContext.apply(x, y),
+    "reentrant function": lambda m, x, y: RunsItsOwnBackward.apply(x),
+}
+ATTRIBUTES = {
+    "tag before the save": _tag_before_the_save,
+    "tag after the save": _tag_after_the_save,
+    "tag a subclass": lambda m, x, y: _tag_after_the_save(m, x, y, Tagged),
+    "save an operand": _save_an_operand,
+    "save the batch": lambda m, x, y: _reads_attributes(m, x, m.batch),
+    "save the table": lambda m, x, y: _reads_attributes(m, x, m.table),
+    "tag": _tag_an_operand,
+    "tag the batch": lambda m, x, y: _tag(m.batch),
+    "new table": lambda m, x, y: setattr(m, "table", x.detach().sin()),
+}
+HOOKS = {
+    "hook that scales": lambda m, x, y: _hooked(x, lambda grad: grad * 2),
+    "hook that draws": lambda m, x, y: _hooked(x, lambda grad: F.dropout(grad, 0.3)),
+    "hook that reads": _hook_reads,
+    "hook that logs": _hook_logs,
+    "hook that tags": _hook_tags,
+    "node hooks": _node_hooks,
+    "accumulation hook": _accumulation_hook,
+    "own saved-tensor hooks": _own_saved_tensor_hooks,
+    "forward pre-hook": _module_with(lambda f, log: f.register_forward_pre_hook(lambda _, xs: xs[0].cos())),
+    "forward hook": _module_with(lambda f, log: f.register_forward_hook(lambda _, xs, out: out * xs[0])),
+    "forward hook that keeps": _module_with(
+        lambda f, log: f.register_forward_hook(lambda _, xs, out: log.append(out.detach()))
+    ),
+    "backward pre-hook": _module_with(lambda f, log: f.register_full_backward_pre_hook(_halve)),
+    "backward hook": _module_with(lambda f, log: f.register_full_backward_hook(_halve)),
 }
 BACKWARDS = {
     "backward": lambda m, x, y: m.loss_of(x).backward(),
@@ -215,7 +402,7 @@ HOST_KERNELS = {
     "overwrite saved": lambda m, x, y: kernels.OverwritesWhatItSaved.apply(x * 1, kernels.through_pointer),
     "write through numpy": lambda m, x, y: kernels.through_numpy(x).fill(0.5),
 }
-ANYWHERE = PURE | VIEWS | SEVERAL | RANDOM | WRITES | FUNCTIONS | BACKWARDS
+ANYWHERE = PURE | VIEWS | SEVERAL | RANDOM | WRITES | FUNCTIONS | ATTRIBUTES | HOOKS | BACKWARDS
 INSTRUCTIONS = ANYWHERE | HOST_KERNELS
 
 
@@ -229,18 +416,21 @@ class Program:
 
 
 class Machine:
-    def __init__(self, context, device, seed):
+    def __init__(self, context, device, seed, n):
         torch.manual_seed(seed)
+        self.n = n
         self.context = context
         self.seed = seed
-        self.weight = torch.nn.Parameter(torch.randn(N, N, device=device) / 4)
+        self.weight = torch.nn.Parameter(torch.randn(n, n, device=device) / 4)
         self.weight.detach().mul_(1)  # Real weights are initialised in place, so their versions are not 0.
-        self.flat = torch.randn(2 * N, device=device)
-        self.bias, self.shift = (torch.nn.Parameter(torch.empty(N, device=device)) for _ in range(2))
+        self.flat = torch.randn(2 * n, device=device)
+        self.bias, self.shift = (torch.nn.Parameter(torch.empty(n, device=device)) for _ in range(2))
         self.bias.data, self.shift.data = self.flat.chunk(2)
-        self.batch = torch.randn(N, N, device=device)
-        self.mean, self.variance = torch.zeros(N, device=device), torch.ones(N, device=device)
+        self.batch = torch.randn(n, n, device=device)
+        self.table = torch.randn(n, n, device=device)
+        self.mean, self.variance = torch.zeros(n, device=device), torch.ones(n, device=device)
         self.generator = torch.Generator(device).manual_seed(seed)
+        self.tagged = [weakref.ref(self.batch)]
         self.live = []
         self.log = []
 
@@ -296,9 +486,9 @@ class Machine:
                 loss.backward(retain_graph=bool(remaining))
 
 
-def run(program, context, device, seed):
-    """Return the errors, and the tensors."""
-    m = Machine(context, device, seed)
+def run(program, context, device, seed, n=N):
+    """Return the errors and other notes, and the tensors."""
+    m = Machine(context, device, seed, n)
     with context:
         loss = m.forward(program)
         if not program.backward_after_block:
@@ -309,5 +499,9 @@ def run(program, context, device, seed):
     tensors = [loss, m.weight.grad, m.bias.grad, m.shift.grad, m.weight, m.batch, m.mean, m.variance]
     tensors += [*draws, *m.live]
     tensors += [entry for entry in m.log if torch.is_tensor(entry)]
+    # One that is saved, and then written with a result that saved it, is a cycle in plain autograd too.
+    for reference in m.tagged:
+        if (tensor := reference()) is not None and not tensor.is_leaf:
+            tensor.detach_()
     errors = [entry for entry in m.log if isinstance(entry, str)]
     return errors, [None if t is None else t.data.clone() for t in tensors]

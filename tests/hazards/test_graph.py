@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from tests.hazards.ways import Model, assert_nothing_held, flush_autograd_queue, no_cycle_collector
-from tests.support import assert_identical
+from tests.hazards.ways import Model, flush_autograd_queue, no_cycle_collector
+from tests.scheduler.leftovers import assert_nothing_held
+from tests.support import assert_identical, recomputing
 
 
 def noisy(model, x):
@@ -247,3 +248,16 @@ def test_torch_func_is_refused_with_a_way_round(way, transform):
         model.loss(lambda model, x: transform(energy, x))
     assert_nothing_held(way.scheduler)
     assert_identical(transform(energy, model.weight), by_autograd(model, model.weight))
+
+
+def test_a_graph_is_dropped_after_the_block_where_earlier_ones_ran_backward(device, path):
+    def loss_of(model):
+        with scheduler:
+            return model.linear(model.batch).sin().sum()
+
+    with contextlib.closing(recomputing()) as scheduler:
+        for seed in range(4):
+            loss_of(Model(device, seed)).backward()
+        assert scheduler.report().path == path
+        loss_of(Model(device, 0))
+        assert_nothing_held(scheduler)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import CheckpointPolicy
-from recomputed._ledger.verify import Verifier
+from recomputed._memory.verify import Verifier
 from tests.hazards import kernels
 from tests.hazards.ways import Model, Way
 from tests.support import always, scheduler_with

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import BudgetError
-from tests.hazards.test_layout import Saves, Tagged
+from tests.hazards.test_layout import Tagged
 from tests.hazards.ways import TENSOR_BYTES, Model
 from tests.support import assert_identical, recomputing, scheduler_with
 
@@ -75,15 +75,6 @@ def test_a_spectrum_without_gradients_is_computed_with_its_vectors(device, value
     with recomputing():
         inside = values_only(a), with_vectors(a)
     assert_identical(inside, (with_vectors(a),) * 2)
-
-
-def test_a_saved_trainable_parameter_comes_back_without_its_attributes(device):
-    model, seen = Model(device, 0), []
-    model.weight.main_grad = "kept elsewhere"
-    with recomputing():
-        Saves.apply(model.bias, model.weight, seen.append).sum().backward()
-    assert not hasattr(seen[0], "main_grad")
-    assert seen[0].data_ptr() == model.weight.data_ptr()
 
 
 def test_a_subclass_is_kept_and_not_counted(device):

@@ -50,7 +50,7 @@ def test_a_write_after_the_block_is_refused(way):
             loss.backward()
         model.seen.append(loss.detach())
 
-    way.check(lambda model, x: x, after=after)
+    way.check(lambda model, x: x, after=after, departs=True)
 
 
 ALLOWED_WRITES = {

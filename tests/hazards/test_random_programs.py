@@ -15,10 +15,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recomputed import BudgetError, CheckpointPolicy
-from recomputed._ledger.verify import Verifier
+from recomputed._memory.verify import Verifier
 from tests.hazards import programs
-from tests.hazards.programs import TENSOR_BYTES, Program
-from tests.hazards.ways import assert_nothing_held, flush_autograd_queue
+from tests.hazards.programs import TENSOR_BYTES, N, Program
+from tests.hazards.ways import flush_autograd_queue
+from tests.scheduler.leftovers import assert_nothing_held
 from tests.support import assert_identical, scheduler_with
 
 EXAMPLES = int(os.environ.get("RECOMPUTED_EXAMPLES", 0))
@@ -30,25 +31,26 @@ RECOMPUTE, OFFLOAD, SAVE = (
     CheckpointPolicy.PREFER_SAVE,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Error detected in:UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Error detected in:UserWarning", "ignore:Full backward hook is firing:UserWarning"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
     budget_tensors: int
     has_tier: bool
-    #: The policy's answers, in a cycle.
+    #: The policy's answers, in a cycle that begins again with each step.
     answers: list
     side_stream: bool
     #: Whether each site's first replay is compared. That is only a net, and could hide a wrong recipe.
     verifies: bool
 
-    def scheduler(self):
-        answers = itertools.cycle(self.answers)
+    def scheduler(self, policy):
         return scheduler_with(
             self.budget_tensors * TENSOR_BYTES,
             disk="16MiB" if self.has_tier else 0,
-            policy=(lambda saved: next(answers)) if self.answers else None,
+            policy=policy if self.answers else None,
             side_stream=self.side_stream,
         )
 
@@ -80,14 +82,16 @@ def programs_on(device):
 
 
 def check(steps, setup, device):
-    """Return the reports of the steps that fitted."""
-    reports = []
+    """`steps` are pairs of a program and a size. Return the reports of those that fitted."""
+    reports, answers = [], None
     allows = Verifier.allows if setup.verifies else lambda *args: True
-    with contextlib.closing(setup.scheduler()) as scheduler, mock.patch.object(Verifier, "allows", allows):
-        for seed, program in enumerate(steps):
-            errors, tensors = programs.run(program, contextlib.nullcontext(), device, seed)
+    scheduler = setup.scheduler(lambda saved: next(answers))
+    with contextlib.closing(scheduler), mock.patch.object(Verifier, "allows", allows):
+        for seed, (program, n) in enumerate(steps):
+            answers = itertools.cycle(setup.answers)
+            errors, tensors = programs.run(program, contextlib.nullcontext(), device, seed, n)
             try:
-                actual_errors, actual_tensors = programs.run(program, scheduler, device, seed)
+                actual_errors, actual_tensors = programs.run(program, scheduler, device, seed, n)
             except BudgetError:
                 assert setup.budget_tensors < ROOMY
                 flush_autograd_queue(device)
@@ -102,30 +106,55 @@ def check(steps, setup, device):
     return reports
 
 
-def test_random_programs_match_plain_autograd(device):
+@st.composite
+def runs_on(draw, device):
+    """Steps that repeat until they may be native, and then some with other sizes or another program."""
+    program = draw(programs_on(device))
+    at = draw(st.integers(0, len(program.instructions)))
+    other = draw(programs_on(device))
+    head, tail = program.instructions[:at], program.instructions[at:]
+    changed = st.sampled_from(
+        [
+            program,
+            dataclasses.replace(program, instructions=head + other.instructions[:2] + tail),
+            dataclasses.replace(program, instructions=head + tail[1:]),
+            dataclasses.replace(other, instructions=program.instructions),
+            other,
+        ]
+    )
+    sizes = st.sampled_from([N, N, 12, 15, 17, 24])
+    settling = [(program, N)] * draw(st.sampled_from([3, 4, 4, 0]))
+    return settling + draw(st.lists(st.tuples(changed, sizes), min_size=2, max_size=3))
+
+
+def test_random_programs_match_plain_autograd(device, path):
     seen = collections.Counter()
 
     @settings(
-        max_examples=EXAMPLES or 120,
+        max_examples=EXAMPLES or 45,
         derandomize=not EXAMPLES,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(
-        pair=st.lists(programs_on(device), min_size=1, max_size=2),
-        order=st.sampled_from([[0], [0, 0, 0], [0, 0, -1, 0]]),
-        setup=setups,
-    )
-    def compare(pair, order, setup):
-        reports = check([pair[i] for i in order], setup, device)
+    @given(steps=runs_on(device), setup=setups)
+    def compare(steps, setup):
+        reports = check(steps, setup, device)
         seen["examples"] += 1
         seen["steps"] += len(reports)
-        seen["over budget"] += len(order) - len(reports)
+        seen["over budget"] += len(steps) - len(reports)
         seen["recomputed"] += sum(report.recomputed_bytes > 0 for report in reports)
         seen["offloaded"] += sum(report.offloaded_bytes > 0 for report in reports)
         seen["planned"] += sum(report.predicted_peak_bytes is not None for report in reports)
+        seen.update(f"{report.path} steps" for report in reports)
+        seen.update({f"examples with a {report.path} step" for report in reports})
+        seen.update(f"{r.path} steps that evict" for r in reports if r.recomputed_bytes or r.offloaded_bytes)
 
     compare()
-    print(dict(seen))
+    print(dict(sorted(seen.items())))
     assert min(seen["recomputed"], seen["offloaded"], seen["planned"]) > seen["steps"] / 20
+    if path == "native":
+        assert (
+            min(seen[f"examples with a {each} step"] for each in ("native", "mixed")) > seen["examples"] / 4
+        )
+        assert min(seen[f"{each} steps that evict"] for each in ("native", "mixed")) > seen["steps"] / 50

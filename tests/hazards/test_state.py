@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.hazards.ways import DEPTH, N
+from tests.hazards.ways import DEPTH, Model, N
+from tests.support import assert_identical
 
 
 def with_module(make):
@@ -187,7 +188,7 @@ def test_a_collective_is_not_repeated(way, tmp_path):
         return (x + total).sin()
 
     try:
-        way.check(layer)
+        way.check(layer, departs=True)  # gloo's thread lets go of its tensors when it pleases.
     finally:
         distributed.destroy_process_group()
 
@@ -349,6 +350,26 @@ def test_a_buffer_from_inference_mode_is_read_and_later_written(way):
     way.check(layer, setup=setup)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_step_first_differs_from_the_ones_before_where_gradients_are_off(way, mode):
+    def layer(model, x):
+        if is_evaluating:
+            with mode():
+                model.seen.append(x.cos())
+        return x
+
+    def step(context):
+        model = Model(way.device, 0)
+        with context:
+            model.loss(layer).backward()
+        return model.outcome()
+
+    is_evaluating = False
+    way.check(layer)
+    is_evaluating = True
+    assert_identical(step(way.scheduler), step(contextlib.nullcontext()))
+
+
 def test_the_first_backward_runs_in_inference_mode(way):
     """Whatever the scheduler allocates then must still be writable in the next step."""
 
@@ -356,4 +377,4 @@ def test_the_first_backward_runs_in_inference_mode(way):
         with torch.inference_mode(model.seed == 0):
             loss.backward()
 
-    way.check(lambda model, x: F.dropout(x).relu_(), backward)
+    way.check(lambda model, x: F.dropout(x).relu_(), backward, departs=True)

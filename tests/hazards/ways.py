@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from recomputed._native import build
+from tests.scheduler.leftovers import assert_nothing_held
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
 N = 32
@@ -60,7 +62,16 @@ class Way:
         self.device = device
         self.scheduler = None
 
-    def check(self, layer, backward=plain_backward, *, setup=None, after=None, around=contextlib.nullcontext):
+    def check(
+        self,
+        layer,
+        backward=plain_backward,
+        *,
+        setup=None,
+        after=None,
+        around=contextlib.nullcontext,
+        departs=False,
+    ):
         """`setup(model)` runs before the block. `after(model, loss)` runs after it, in place of backward."""
 
         def step(context, seed):
@@ -77,10 +88,15 @@ class Way:
             return loss.detach(), model.outcome()
 
         self.start(lambda scheduler: step(scheduler, 0))
-        for seed in range(3 if self.name == "planner" else 2):
+        is_native = build.load() is not None
+        for seed in range(
+            (3 if self.name == "planner" else 2) + is_native * (2 if self.name == "planner" else 1)
+        ):
             assert_identical(step(self.scheduler, seed), step(contextlib.nullcontext(), seed))
             report = self.assert_evicted()
             assert_nothing_held(self.scheduler)
+        if is_native and self.name == "recompute" and not departs:
+            assert_native_or_excused(self.scheduler)
         assert self.name != "planner" or report.predicted_peak_bytes is not None
         return report
 
@@ -94,7 +110,7 @@ class Way:
             flush_autograd_queue(self.device)
             model.seen.append(loss.detach())
 
-        self.check(layer, backward)
+        self.check(layer, backward, departs=True)
 
     def start(self, step):
         self.close()
@@ -127,11 +143,9 @@ def no_cycle_collector():
         gc.enable()
 
 
-def assert_nothing_held(scheduler):
-    # A report is about what a step did, so what is left after it has to be read from the books.
-    for runtime in scheduler._steps._runtimes.values():
-        books = runtime.ledger.books
-        assert (books.used_bytes, len(books.held), len(books.shared), len(books.in_tier)) == (0, 0, 0, 0)
+def assert_native_or_excused(scheduler):
+    step = scheduler._steps.last
+    assert step.path == "native" or (step.path == "python" and step.log.obstacle)
 
 
 def flush_autograd_queue(device):

@@ -189,3 +189,39 @@ def test_the_callback_can_be_sent_to_a_spawned_process(fit):
 def test_a_size_in_place_of_the_scheduler_is_refused():
     with pytest.raises(TypeError, match="RecomputeScheduler, not '1GiB'"):
         RecomputeCallback("1GiB")
+
+
+class Sized(Automatic):
+    batch_size, validation_step = 2, None
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(4096), self.batch_size, collate_fn=len)
+
+
+def test_the_tuners_batch_sizes_meet_the_budget(tmp_path, monkeypatch):
+    from lightning.pytorch.tuner import Tuner
+    from lightning.pytorch.utilities import memory
+
+    # Lightning knows an error by the word "CUDA", which stands where this one has "CPU".
+    is_on_cuda = memory.is_cuda_out_of_memory
+    monkeypatch.setattr(
+        memory,
+        "is_cuda_out_of_memory",
+        lambda e: is_on_cuda(type(e)(*(a.replace("CPU", "CUDA") for a in e.args))),
+    )
+    scheduler = scheduler_with("600KiB")
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        callbacks=[RecomputeCallback(scheduler)],
+        default_root_dir=tmp_path,
+        max_steps=2,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+    module = Sized()
+    assert 8 <= Tuner(trainer).scale_batch_size(module, steps_per_trial=1, max_trials=8) < 128
+    trainer.fit(module)
+    assert scheduler.report().recomputed_bytes > 0
+    assert_no_step_is_open()

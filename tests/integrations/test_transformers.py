@@ -171,3 +171,10 @@ def test_bad_arguments_are_refused(make_trainer):
         attach(trainer.model, scheduler_with())
     with pytest.raises(TypeError, match="RecomputeScheduler, not '1GiB'"):
         attach(trainer, "1GiB")
+
+
+def test_trainers_finder_shrinks_the_batch_until_the_budget_is_met(make_trainer):
+    options = {"per_device_train_batch_size": 16, "auto_find_batch_size": True, "max_steps": 1}
+    trainer = make_trainer(scheduler_with("400KiB"), **options)
+    assert trainer.train().global_step == 1
+    assert trainer.state.train_batch_size < 16

@@ -37,6 +37,7 @@ def test_v2_takes_the_tightest_ancestor_and_discounts_page_cache(tmp_path):
         "job/step/task/memory.current": 100,
     }
     assert cgroup.headroom_bytes(tree(tmp_path, "0::/job/step/task", V2_MOUNT, files)) == 400
+    assert cgroup.limit_bytes(tmp_path) == 800
 
 
 def test_v2_counts_the_throttling_limit(tmp_path):

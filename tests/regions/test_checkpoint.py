@@ -358,7 +358,7 @@ def _differently(change):
         (lambda x: x.double(), "dtype was torch.float32, and in the replay is torch.float64"),
         (lambda x: x.to("meta"), "device was .*, and in the replay is meta"),
         (lambda x: x[:2].double(), r"(?s)tensor 0: shape.*tensor 0: dtype.*tensor 1: shape.*tensor 1: dtype"),
-        (lambda x: x.detach(), "The forward saved 2 tensors, and the replay saved 0"),
+        (lambda x: x.detach(), "the forward saved 2 tensors, and the replay saved 0"),
     ],
     ids=["shape", "dtype", "device", "each", "fewer"],
 )
@@ -416,7 +416,7 @@ def test_a_device_first_initialized_inside(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(initialized))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    with pytest.raises(RuntimeError, match="first initialized inside"):
+    with pytest.raises(RuntimeError, match="device state was initialized in the forward pass"):
         checkpoint(initialized.append, True)
     initialized.clear()
     checkpoint(initialized.append, True, preserve_rng_state=False)
@@ -430,6 +430,11 @@ def test_a_device_first_initialized_inside(monkeypatch):
         (lambda x: checkpoint(None, x), ValueError, "no function"),
         (lambda x: checkpoint(torch.sin, x, use_reentrant=True, debug=True), ValueError, "use_reentrant"),
         (lambda x: checkpoint(torch.sin, input=x, use_reentrant=True), ValueError, "keyword"),
+        (
+            lambda x: checkpoint(torch.sin, x, use_reentrant=True, respect_saved_tensors_hooks=True),
+            ValueError,
+            "use_reentrant=False",
+        ),
         (lambda x: checkpoint(torch.sin, x, context_fn=None), TypeError, "context_fn"),
         (lambda x: checkpoint(torch.sin, x, context_fn=contextlib.nullcontext), TypeError, "two context"),
         (lambda x: checkpoint_sequential([torch.sin], 2, x), ValueError, "segments"),
@@ -446,5 +451,5 @@ def test_a_forward_context_that_swallows_an_error():
     def contexts():
         return contextlib.suppress(ZeroDivisionError), contextlib.nullcontext()
 
-    with pytest.raises(RuntimeError, match="swallowed"):
+    with pytest.raises(RuntimeError, match="context_fn suppressed"):
         checkpoint(lambda: 1 / 0, context_fn=contexts)

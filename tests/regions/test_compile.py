@@ -15,7 +15,7 @@ from recomputed import (
     is_recomputing,
     recompute_handle_collector_ctx,
 )
-from tests.regions.programs import WIDTH, assert_as_plain, batch
+from tests.regions.programs import WIDTH, Block, assert_as_plain, batch
 from tests.support import assert_identical
 
 aten = torch.ops.aten
@@ -140,3 +140,48 @@ def test_a_graph_break_inside_a_compiled_region(device):
     x, weight = batch(device), torch.randn(WIDTH, WIDTH, device=device, requires_grad=True)
     result = torch.compile(lambda x: checkpoint(function, x * 2, weight), backend="aot_eager")(x)
     assert_identical(*(torch.autograd.grad(y.sum(), weight) for y in (result, function(x * 2, weight))))
+
+
+@pytest.mark.parametrize("caches", [True, False])
+@pytest.mark.parametrize("reached", ["directly", "through eager code"])
+def test_a_replay_under_autocast_runs_the_forwards_graph(device, replaying, reached, caches):
+    def program(model, call):
+        torch.compiler.reset()
+        compile_ = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+        part = compile_(lambda x: model[0](x))
+        function = compile_(model[0]) if reached == "directly" else lambda x: model[1](part(x))
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=caches):
+            loss = call(function, batch(device)).sum()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            loss.backward()
+
+    model = torch.nn.Sequential(small_model(device), Block().to(device))
+    assert_as_plain(model, program, replaying)
+
+
+def test_a_replay_leaves_no_stale_weight_in_autocasts_cache(device, replaying):
+    torch.compile(lambda x: x + 1, backend="eager")(batch(device))
+
+    def program(block, call):
+        for _ in range(2):
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = call(block, batch(device)).sum()
+            loss.backward()
+            with torch.no_grad():
+                block.layers[0].weight.mul_(2)
+
+    assert_as_plain(Block().to(device), program, replaying)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_replay_inside_autocast_leaves_its_cache_alone(device, compiles):
+    if compiles:
+        torch.compile(lambda x: x + 1, backend="eager")(batch(device))
+
+    def program(model, call):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = model[0](batch(device))
+            call(model[1], batch(device)).sum().backward()
+            model[0](y).sum().backward()
+
+    assert_as_plain(torch.nn.Sequential(Block(), Block()).to(device), program)

@@ -1,12 +1,13 @@
 """However a graph ends, all that its regions held is freed at once, without the cycle collector."""
 
 import contextlib
+import gc
 import weakref
 
 import pytest
 import torch
 
-from recomputed import checkpoint, is_recomputing
+from recomputed import checkpoint, create_selective_checkpoint_contexts, is_recomputing
 from tests.regions.programs import Block, batch
 
 pytestmark = pytest.mark.usefixtures("no_collector")
@@ -64,3 +65,39 @@ def test_a_partial_backward_leaves_no_result_behind(device):
     loss = checkpoint(block, batch(device)).sum()
     torch.autograd.grad(loss, block.layers[1].weight, retain_graph=True)
     assert (block.replays, block.alive()) == (1, 0)
+
+
+class Meter:
+    """Owns hooks and a policy, and holds the last result."""
+
+    def pack(self, tensor):
+        return tensor.detach()
+
+    def unpack(self, tensor):
+        return tensor
+
+    def contexts(self):
+        return create_selective_checkpoint_contexts(lambda *_, **__: self is None)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("owns", ["hooks", "policy"])
+def test_an_owner_that_holds_the_result_can_be_collected(device, owns, nested):
+    if owns == "policy" and torch.__version__ < "2.13":
+        pytest.skip("its replays ask the policy")
+    block, x = Block().to(device), batch(device)
+
+    def function():
+        return checkpoint(lambda: block(x)) if nested else block(x)
+
+    def run(meter):
+        if owns == "policy":
+            meter.last = checkpoint(function, context_fn=meter.contexts)
+        else:
+            with torch.autograd.graph.saved_tensors_hooks(meter.pack, meter.unpack):
+                meter.last = checkpoint(function, respect_saved_tensors_hooks=True)
+        return weakref.ref(meter), weakref.ref(meter.last)
+
+    references = run(Meter())
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -10,16 +10,29 @@ import torch
 import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import recomputed
 from recomputed import (
     BudgetError,
+    CheckpointError,
     checkpoint,
     create_selective_checkpoint_contexts,
+    is_recomputing,
     recompute_handle,
     recompute_handle_collector_ctx,
     recompute_session_ctx,
 )
 from recomputed import CheckpointPolicy as Policy
-from tests.regions.programs import TENSOR_BYTES, WIDTH, Block, Tower, assert_as_plain, batch, train
+from tests.regions.programs import (
+    TENSOR_BYTES,
+    WIDTH,
+    Block,
+    OpaqueSine,
+    Tower,
+    assert_as_plain,
+    batch,
+    train,
+)
+from tests.regions.test_identity import Tagged, plain
 from tests.simulated import SimulatedAccelerator
 from tests.support import assert_identical, scheduler_with
 
@@ -108,7 +121,109 @@ def test_the_policy_sees_the_run_the_result_and_the_arguments(device):
 
     x = batch(device)
     selective(policy)(lambda x: torch.add(x, x, alpha=2).sin(), x).sum().backward()
-    assert_identical(seen, [(replay, torch.add(x, x, alpha=2), x, {"alpha": 2}) for replay in (False, True)])
+    runs = [False, True] if torch.__version__ < "2.13" else [False]
+    assert_identical(seen, [(replay, torch.add(x, x, alpha=2), x, {"alpha": 2}) for replay in runs])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_policy_is_asked_as_torch_asks_it(device, nested):
+    if nested and torch.__version__ < "2.13":
+        pytest.skip("its inner checkpoint runs ops of its own")
+
+    def questions(api):
+        asked, model = [], torch.nn.Sequential(torch.nn.BatchNorm1d(WIDTH), Block()).to(device)
+
+        def policy(context, op, *args, **kwargs):
+            asked.append((op, context.is_recompute))
+            return op is aten.addmm.default
+
+        def function(x):
+            if not nested:
+                return model(x)
+            return model(api.checkpoint(plain, x.as_subclass(Tagged), use_reentrant=False))
+
+        contexts = functools.partial(api.create_selective_checkpoint_contexts, policy)
+        y = api.checkpoint(function, batch(device), use_reentrant=False, context_fn=contexts)
+        y.sum().backward()
+        return asked
+
+    assert questions(recomputed) == questions(torch.utils.checkpoint)
+
+
+@torch.library.custom_op("test_selective::costly", mutates_args=())
+def costly(x: torch.Tensor) -> torch.Tensor:
+    costly_runs.append(None)
+    return x * 2
+
+
+costly.register_autograd(lambda ctx, grad: grad * 2)
+costly_runs = []
+saving_costly = selective([torch.ops.test_selective.costly.default])
+
+
+def _two_results(block):
+    def function(x):
+        y = costly(x) + 1
+        return block(y), block(y * 2)
+
+    for y in saving_costly(function, batch(block.layers[0].weight.device, requires_grad=False)):
+        y.sum().backward()
+
+
+def _gradient_inside(block):
+    def function(x):
+        y = costly(x) + 1
+        return block(y * torch.autograd.grad(block(y).sum(), y)[0])
+
+    saving_costly(function, batch(block.layers[0].weight.device)).sum().backward()
+
+
+def _unpacked_twice(block):
+    y = saving_costly(lambda x: block(costly(x) + 1), batch(block.layers[0].weight.device))
+    node = y.grad_fn
+    node.register_prehook(lambda _: node.saved_tensors and None)
+    y.sum().backward()
+
+
+@pytest.mark.parametrize("program", [_two_results, _gradient_inside, _unpacked_twice])
+def test_must_save_holds_for_every_replay(device, program):
+    block = Block().to(device)
+    costly_runs.clear()
+    program(block)
+    assert len(costly_runs) == 1 and block.replays >= 2
+
+
+@pytest.mark.parametrize("inner_regions", [False, True])
+def test_must_save_holds_at_any_budget(device, inner_regions):
+    def chain(x):
+        for _ in range(6):
+            x = OpaqueSine.apply(x)
+        return x
+
+    def function(x):
+        replays[-1] += is_recomputing()
+        x = costly(x) + 1
+        return checkpoint(chain, checkpoint(chain, x)) if inner_regions else chain(x)
+
+    x, replays = batch(device).detach().requires_grad_(), [0]
+    expected = torch.autograd.grad(chain(chain(function(x))).sum(), x)
+    for tensors in range(4, 16):
+        costly_runs.clear()
+        replays.append(0)
+        with contextlib.suppress(BudgetError), scheduler_with(tensors * TENSOR_BYTES):
+            y = checkpoint(chain, checkpoint(chain, saving_costly(function, x)))
+            assert_identical(torch.autograd.grad(y.sum(), x), expected)
+        assert len(costly_runs) <= 1
+    assert max(replays) >= (1 if inner_regions else 2)
+
+
+def test_a_replay_that_calls_a_cached_op_once_more(device):
+    def function(x):
+        return (x.exp().exp() if is_recomputing() else x.exp()).cos()
+
+    y = selective([aten.exp.default])(function, batch(device))
+    with pytest.raises(CheckpointError, match=r"invocation index 1 .*not found in storage"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize("answer", OFFLOADS, ids=str)
@@ -283,7 +398,7 @@ def test_the_cache_is_freed_with_the_graph(device, context, no_collector, runs_b
     ("policy", "error", "message"),
     [
         ([aten.mm], ValueError, r"aten\.mm\.default"),
-        ([torch.mm], ValueError, "not an OpOverload"),
+        ([torch.mm], ValueError, "to be an OpOverload"),
         ("mm", TypeError, "function or a list"),
         (lambda _, op, *args: None if op is aten.mm.default else False, TypeError, "returned None"),
         (lambda *_: 1, TypeError, "returned 1"),

@@ -153,3 +153,65 @@ def test_a_program_gives_what_it_gives_with_torchs(device, program):
     # The checkpoint of torch 2.11 has no forward mode.
     expected = program(directly if program in (_forward_mode, _forward_over_reverse) else torchs, x)
     assert_identical(program(checkpoint, x), expected)
+
+
+def _replayed_as(api, other, **options):
+    functions = iter([lambda x: x.sin().cos(), other])
+    api.checkpoint(
+        lambda x: next(functions)(x), batch("cpu"), use_reentrant=False, **options
+    ).sum().backward()
+
+
+def _cached_then_written(api):
+    contexts = functools.partial(api.create_selective_checkpoint_contexts, [torch.ops.aten.sin.default])
+    y = api.checkpoint(
+        lambda x: x.sin().add_(1).cos(), batch("cpu"), use_reentrant=False, context_fn=contexts
+    )
+    y.sum().backward()
+
+
+def _input_written(api):
+    x = batch("cpu")
+    y = api.checkpoint(torch.exp, x, use_reentrant=False)
+    x.add_(1)
+    y.sum().backward()
+
+
+def _narrower(x):
+    return x[:1].sin().cos()
+
+
+ERRORS = {
+    "A different number of tensors was saved": lambda api: _replayed_as(api, torch.sin),
+    "trying to save more tensors during recomputation": lambda api: _replayed_as(
+        api, lambda x: x.sin().cos().sin(), early_stop=False
+    ),
+    "Recomputed values for the following tensors have different metadata": lambda api: _replayed_as(
+        api, _narrower
+    ),
+    "You are seeing this error because you passed `debug=True` to checkpoint": lambda api: _replayed_as(
+        api, _narrower, debug=True
+    ),
+    "determinism_check should be one of": lambda api: _replayed_as(api, None, determinism_check="all"),
+    "only supported when use_reentrant=False": lambda api: api.checkpoint(
+        torch.sin, batch("cpu"), use_reentrant=True, debug=True
+    ),
+    "Unexpected keyword arguments: mask": lambda api: api.checkpoint_sequential(
+        [torch.sin], 1, batch("cpu"), use_reentrant=False, mask=None
+    ),
+    "modified by an inplace operation": _input_written,
+    "Tensor cached during selective activation checkpoint has been mutated": _cached_then_written,
+    "Expected op in `op_list` to be an OpOverload": lambda api: api.create_selective_checkpoint_contexts([3]),
+    "update the OpOverloadPacket to a specific OpOverload": lambda api: (
+        api.create_selective_checkpoint_contexts([torch.ops.aten.mm])
+    ),
+    "either a function or a list of ops.": lambda api: api.create_selective_checkpoint_contexts(3),
+}
+
+
+@pytest.mark.parametrize("phrase", ERRORS)
+def test_an_error_has_the_class_and_the_phrase_of_torchs(phrase):
+    with pytest.raises(Exception, match=phrase) as theirs:
+        ERRORS[phrase](torch.utils.checkpoint)
+    with pytest.raises(theirs.type, match=phrase):
+        ERRORS[phrase](recomputed)

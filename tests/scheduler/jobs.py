@@ -61,7 +61,7 @@ def follows_the_world():
     return outcome
 
 
-def squeezed_while_coasting(directory):
+def squeezed_after_steady_steps(directory):
     model = wide_stack()
     total = resident_bytes() + 400 * MiB
     scheduler = RecomputeScheduler(MemoryBudget(total=total, disk="1GiB", disk_dir=directory))

@@ -18,11 +18,11 @@ def step_that_measures(rows, peaks, **options):
     def step(model):
         alive = weakref.WeakSet()
 
-        def note(module, args, output):
+        def info(module, args, output):
             alive.add(output.untyped_storage())
 
         for module in model.modules():
-            module.register_forward_hook(note)
+            module.register_forward_hook(info)
         with torch.autocast(model.layers[0][0].weight.device.type, torch.bfloat16, **options):
             loss = model(rows)
             peaks.append(sum(storage.nbytes() for storage in alive) - 2 * rows * WIDTH * 2)

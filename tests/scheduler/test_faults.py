@@ -78,6 +78,19 @@ def test_a_write_fault_with_nothing_else_that_fits(fault):
     assert_exact(Stack(layers=16), train(128), scheduler)
 
 
+@pytest.mark.filterwarnings("ignore:Offloading has stopped short")
+@pytest.mark.parametrize("fault", ["full disk", "failed write", "short write"])
+@pytest.mark.parametrize("policy", [Policy.PREFER_CPU_OFFLOAD, None])
+def test_a_step_that_needs_the_disk_fits_again_once_it_works(fault, policy):
+    model, scheduler = Stack(layers=16), spilling(policy=policy)
+    with WRITE_FAULTS[fault]():
+        for _ in range(3):  # The disk is tried at the second step, and is due again at the fourth.
+            with pytest.raises(BudgetError):
+                outcome(model, opaque_step, scheduler)
+    assert assert_exact(model, opaque_step, scheduler, steps=4).offloaded_bytes
+    assert_clean(scheduler)
+
+
 @pytest.mark.parametrize("fault", READ_FAULTS)
 def test_after_a_read_fault_the_value_is_rebuilt(fault):
     def policy(saved):
@@ -184,11 +197,12 @@ def offload_matmuls(saved):
     return Policy.PREFER_CPU_OFFLOAD if "mm" in str(saved.op) else Policy.PREFER_RECOMPUTE
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("activations", "policy"), [("100KiB", offload_matmuls), ("100KiB", None), ("1GiB", None)]
 )
-def test_ctrl_c_at_every_call_site(activations, policy):
+def test_ctrl_c_at_every_call_site(activations, policy, monkeypatch):
+    # Python drops what a finalizer raises. pytest would keep it, and with it the frames' saved tensors.
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
     model = Decoder(layers=1)
     scheduler = scheduler_with(activations, disk="1GiB", policy=policy)
     expected = outcome(model, train(16), contextlib.nullcontext())

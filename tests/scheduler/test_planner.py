@@ -3,10 +3,11 @@ import statistics
 
 import pytest
 
-from recomputed._ledger.values import Note
-from recomputed._plan.learner import Pattern
+from recomputed._graph.log import ValueInfo
+from recomputed._graph.rows import Action
+from recomputed._plan.pattern import Pattern
 from recomputed._plan.planner import make_plan
-from recomputed._plan.trace import Action, Link, Trace, TracedOp, TracedValue
+from recomputed._plan.trace import Link, Trace, TracedOp, TracedValue
 from tests.support import MiB
 
 pytest.importorskip("scipy")
@@ -56,13 +57,13 @@ def test_a_dear_link_breaks_a_chain_of_cheap_replays_that_would_not_fit():
 
 def pattern_of(count, *, replayable):
     """Values of 1 MiB, each made in a second from the first, and used in reverse order."""
-    notes = []
+    infos = []
     for i in range(count):
         use = 2 * count - 1 - i
         ticks = {"held_from": i, "saved_from": i, "first_use": use, "last_use": use, "saved_until": use + 1}
         maker = i if i and replayable else None
-        notes.append(Note(i, "op", MiB, maker=maker, seconds=1.0, inputs=(0,), **ticks))
-    return Pattern(notes, 2 * count)
+        infos.append(ValueInfo(i, "op", MiB, maker=maker, seconds=1.0, inputs=(0,), **ticks))
+    return Pattern(infos, 2 * count)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_after_a_stall_the_link_gets_less_where_that_pays(replayable, stall_seco
     pattern.take_stalls(11 * MiB, stall_seconds)
     after = pattern.plan(11 * MiB, link)
     assert max(before.peak_bytes, after.peak_bytes) <= 11 * MiB
-    assert after.actions.count(OFFLOAD) < before.actions.count(OFFLOAD) if offloads_less else after is before
+    assert after.actions.count(OFFLOAD) < before.actions.count(OFFLOAD) if offloads_less else after == before
 
 
 @pytest.mark.parametrize("link", [None, Link(2e8, 2**30, 1e-11, 1e-5)], ids=["no tier", "tier"])

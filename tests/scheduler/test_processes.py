@@ -1,31 +1,18 @@
 """What only a whole process can show: `total`, a container's cap, long runs, and sudden death."""
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests.scheduler.launch import result_of, run
 from tests.support import MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def run(*arguments, **options):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
-    command = [sys.executable, "-m", "tests.scheduler.jobs", *map(str, arguments)]
-    root = Path(__file__).parents[2]
-    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, **options)
-
-
-def result_of(*arguments, **options):
-    finished = run(*arguments, **options)
-    assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout)
 
 
 def test_total_follows_the_world():
@@ -38,15 +25,15 @@ def test_total_follows_the_world():
     assert "outside the scheduler's control" in error
 
 
-def test_total_holds_when_memory_is_taken_during_a_step_that_is_not_recorded(tmp_path):
-    offloaded_before, offloaded, spare_bytes = result_of("squeezed_while_coasting", tmp_path)
+def test_total_holds_when_memory_is_taken_during_a_step_that_repeats(tmp_path):
+    offloaded_before, offloaded, spare_bytes = result_of("squeezed_after_steady_steps", tmp_path)
     assert offloaded > offloaded_before == 0
     assert spare_bytes >= 0
 
 
 @pytest.fixture
 def memory_cap():
-    """A function that moves its process into a new cgroup below this one, with 512 MiB."""
+    """A function that moves its process into a new cgroup below this one, with little memory."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers in ("memory", ""):
@@ -55,7 +42,8 @@ def memory_cap():
                 group.mkdir()
                 made.callback(group.rmdir)
                 with open(group / ("memory.limit_in_bytes" if controllers else "memory.max"), "r+") as limit:
-                    limit.write(str(512 * MiB))
+                    # A build of torch for CUDA takes that much more to import.
+                    limit.write(str((640 if torch.version.cuda else 512) * MiB))
                 yield lambda group=group: (group / "cgroup.procs").write_text(str(os.getpid()))
                 return
     pytest.skip("cannot make a memory cgroup here")

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from recomputed._ledger.values import HELD, Note, Value
-from recomputed._ledger.victims import Victims
+from recomputed._graph.log import Log, ValueInfo
+from recomputed._memory.values import HELD, Value
+from recomputed._memory.victims import Victims
 from tests.models import Stack
 from tests.support import KiB, assert_exact, scheduler_with
 
@@ -16,9 +17,13 @@ def test_the_cheapest_goes_unless_it_is_wanted_back_at_once(ticks_to_cheap, vict
     prices, ticks = {"cheap": 1.0, "dear": 3.0}, {"cheap": ticks_to_cheap, "dear": 500}
     victims = Victims()
     for index, label in enumerate(prices):
-        victims.add(Value(Note(index, label, KiB), KiB, state=HELD, storage=torch.UntypedStorage(KiB)))
-    value, _ = victims.choose(lambda v: prices[v.note.label], lambda v: ticks[v.note.label], 8 * KiB)
-    assert value.note.label == victim
+        victims.add(
+            Value(
+                Log(), index, ValueInfo(index, label, KiB), KiB, state=HELD, storage=torch.UntypedStorage(KiB)
+            )
+        )
+    value, _ = victims.choose(lambda v: prices[v.info.label], lambda v: ticks[v.info.label], 8 * KiB)
+    assert value.info.label == victim
 
 
 def test_the_last_step_tells_how_soon_each_value_is_wanted(device):
@@ -26,8 +31,8 @@ def test_the_last_step_tells_how_soon_each_value_is_wanted(device):
 
     def step(model):
         loss = model(16)
-        if (last := scheduler._steps.last) is not None and last.books.held:
-            distances.append([last.ledger._ticks_to_use(v) for v in last.books.held if v.saves])
+        if (last := scheduler._steps.last) is not None and last.table.held:
+            distances.append([last.ledger._ticks_to_use(v) for v in last.table.held if v.saves])
         loss.backward()
 
     assert_exact(Stack().to(device), step, scheduler, 2)

@@ -18,13 +18,19 @@ from offload.device import Accelerator
 from offload.disk_queue import DiskQueue
 from offload.errors import OffloadError
 from offload.request import Request
-from recomputed import _torch
+from recomputed import _compat
 from tests.simulated import kernels
 from tests.simulated.allocator import POISON, Allocator, Block
 from tests.simulated.checker import Access, RaceError
 from tests.simulated.engine import Engine
 from tests.simulated.pinned_memory import Slab
 from tests.simulated.timeline import SimulatedStopwatch, SimulatedStream, Timeline
+
+# The native path launches its replays by itself, so they have to show up in the dispatch mode.
+_KEYS_FOR_NATIVE_REPLAYS = (
+    _compat.UNOBSERVED_KEYS[0] | _compat._MODE_KEYS,
+    _compat.UNOBSERVED_KEYS[1] - _compat._MODE_KEYS,
+)
 
 
 class _Attribution(TorchDispatchMode):
@@ -81,13 +87,14 @@ class SimulatedAccelerator(Accelerator):
             self._check_disk_request(request)
             submit(queue, request, priority)
 
-        set_modes = _torch.set_dispatch_modes
+        set_modes = _compat.set_dispatch_modes
 
         def set_modes_above_the_device(modes: Sequence[Any]) -> None:
             set_modes(sorted(modes, key=lambda mode: not isinstance(mode, _Attribution)))
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(_torch, "set_dispatch_modes", set_modes_above_the_device))
+            stack.enter_context(mock.patch.object(_compat, "set_dispatch_modes", set_modes_above_the_device))
+            stack.enter_context(mock.patch.object(_compat, "UNOBSERVED_KEYS", _KEYS_FOR_NATIVE_REPLAYS))
             stack.enter_context(mock.patch("offload.devices._CPU", self))
             stack.enter_context(mock.patch("offload.cuda.devices_in_use", lambda: [self]))
             stack.enter_context(mock.patch.object(DiskQueue, "submit", checked_submit))

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from recomputed import _torch
-from recomputed._regions.sessions import SESSION_KEY
+from recomputed import _compat
+from recomputed._checkpoint.sessions import SESSION_KEY
 from recomputed._step.caller import CALLER_KEY
 from recomputed._step.hooks import BLOCK_KEY, inheriting
 from tests.simulated.timeline import SimulatedEvent, SimulatedStream
@@ -42,15 +42,15 @@ class Engine:
 
     def note_stream(self, stream: SimulatedStream) -> None:
         if threading.current_thread() is self._forward_thread:
-            self._numbers.append(_torch.next_node_number())
+            self._numbers.append(_compat.next_node_number())
             self._streams.append(stream)
 
     def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(self._real.run_backward, roots, *args, **kwargs)
         if hasattr(self._local, "task"):
             return run()
-        inherited = {key: _torch.get_inherited(key) for key in (BLOCK_KEY, CALLER_KEY, SESSION_KEY)}
-        modes, hooks = _torch.dispatch_modes(), _torch.saved_tensor_hooks()
+        inherited = {key: _compat.get_inherited(key) for key in (BLOCK_KEY, CALLER_KEY, SESSION_KEY)}
+        modes, hooks = _compat.dispatch_modes(), _compat.saved_tensor_hooks()
         task = _Task(self, self._device.current_stream())
 
         def on_device_thread() -> Any:
@@ -61,8 +61,8 @@ class Engine:
                     stack.enter_context(inheriting(key, value))
                 if hooks is not None:
                     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
-                stack.callback(_torch.set_dispatch_modes, [])
-                _torch.set_dispatch_modes(self._device.with_attribution(modes))
+                stack.callback(_compat.set_dispatch_modes, [])
+                _compat.set_dispatch_modes(self._device.with_attribution(modes))
                 task.follow(roots, stack)
                 stack.callback(task.return_to_caller)
                 return run()

@@ -122,6 +122,25 @@ def test_what_was_pinned_before_a_refusal_stays_in_use():
         assert_reloads(store, parcel)
 
 
+@pytest.mark.parametrize("disk_bytes", [0, MiB])
+def test_pinning_is_tried_again_after_a_refusal(disk_bytes):
+    with (
+        SimulatedAccelerator(fail_pinning=True) as device,
+        Store(device, host_bytes=64 * KiB, disk_bytes=disk_bytes) as store,
+    ):
+        whole_bytes = store.capacity_bytes
+        with pytest.raises(OffloadError, match="could not pin"):
+            offload_payload(store, KiB)
+        store.retry_failed_tiers()
+        assert store.capacity_bytes == 0 and "could not pin" in store.failure
+        device.fail_pinning = False
+        for _ in range(2):
+            store.retry_failed_tiers()
+        assert (store.failure, store.capacity_bytes) == (None, whole_bytes)
+        assert_reloads(store, offload_payload(store, 64 * KiB + disk_bytes // 2))
+    assert device.pinned_bytes == 0
+
+
 def test_the_oldest_chunks_go_to_disk_before_the_pool_is_full():
     with (
         SimulatedAccelerator(progress=1) as device,
@@ -150,6 +169,21 @@ def test_a_failed_write_leaves_the_chunk_in_host_memory(kind):
             offload_payload(store, 16 * KiB)
         assert not store.has_room(16 * KiB)
         assert "No space" in store.failure
+        assert_reloads(store, parcel)
+
+
+@pytest.mark.parametrize("kind", ["write", "grow"])
+def test_overflow_resumes_when_the_disk_recovers(kind):
+    with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+        with faults.failing(kind, errno.ENOSPC):
+            parcel = offload_payload(store, 48 * KiB)
+            with pytest.raises(OffloadError, match="No space"):
+                offload_payload(store, 16 * KiB)
+        for _ in range(3):  # A write that was in flight may fail after the first.
+            store.has_room(0)
+            store.retry_failed_tiers()
+        assert store.failure is None
+        assert_reloads(store, offload_payload(store, 256 * KiB, 1), 1)
         assert_reloads(store, parcel)
 
 

@@ -7,8 +7,8 @@ import functools
 import torch
 
 from recomputed import CheckpointPolicy, checkpoint, recompute_handle, recompute_handle_collector_ctx
-from recomputed._ledger.restore import restore_ahead
-from recomputed._ledger.verify import Verifier
+from recomputed._memory.restore import restore_ahead
+from recomputed._memory.verify import Verifier
 from tests.simulated import SimulatedAccelerator
 from tests.streams.runs import Opaque, move_to
 from tests.support import MiB, scheduler_with
@@ -43,23 +43,23 @@ class Program:
     def replay_on_side(self, op):
         """As backward does for the node after the one that it is at. Returns the value."""
         step = self.scheduler._steps.last
-        (value,) = [c.value for c in step.saved_cells if getattr(c.value.note.label, "func", None) is op]
+        (value,) = [c.value for c in step.saved_storages if getattr(c.value.info.label, "func", None) is op]
 
         def replay():
-            step.end_recording()
-            with step.books.streams.on_side():
+            step.storages.end_forward()
+            with step.table.streams.on_side():
                 restore_ahead(step.ledger, value)
 
-        step.runtime.run(replay)
+        step.run_unscripted("a test steers it", replay)
         return value
 
     def verify(self, value):
         step = self.scheduler._steps.last
-        assert step.runtime.run(Verifier().allows, step.books, value, MiB)
+        assert step.runtime.run(Verifier().allows, step.table, value, MiB)
 
 
-def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True):
-    """Runs its body twice, because the checks of a first step block the host, which orders everything."""
+def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True, steps=2):
+    """Runs its body again, because the checks of a first step block the host, which orders everything."""
 
     def policy(saved):
         if saved.op in dropped:
@@ -72,7 +72,7 @@ def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True):
             scheduler = scheduler_with(activations, host=MiB, policy=policy, side_stream=side_stream)
             with SimulatedAccelerator(progress=0) as device, contextlib.closing(scheduler):
                 p = Program(device, scheduler)
-                for _ in range(2):
+                for p.step in range(steps):
                     p.begin()
                     body(p)
 
@@ -133,25 +133,6 @@ def made_on_a_stream_that_saves_nothing(p):
         loss = loss + p.pack_something() + p.pack_something()
         with p.on(p.second), torch.no_grad():
             reuse_freed_blocks()
-
-
-def made_on_a_stream_that_saves_nothing_while_coasting():
-    scheduler = scheduler_with(NBYTES * 3 // 2, host=MiB)
-    with SimulatedAccelerator(progress=0) as device, contextlib.closing(scheduler):
-        p = Program(device, scheduler)
-        for grows in [False] * 5 + [True]:
-            p.begin()
-            with scheduler:
-                with p.on(p.second):
-                    x = p.weight + 1
-                p.first.wait_on(p.second.record())
-                losses = [x.sin().sum()]
-                del x
-                if grows:
-                    losses += [p.pack_something(), p.pack_something()]
-                    with p.on(p.second), torch.no_grad():
-                        reuse_freed_blocks()
-            del losses
 
 
 @program(dropped=[aten.cos.default], side_stream=False)
@@ -255,7 +236,7 @@ def verified_from_a_value_of_the_side_stream(p):
         loss = (p.weight + 1).cos().sin().sum()
         source = p.replay_on_side(aten.add.Tensor)
         step = p.scheduler._steps.last
-        p.verify(next(cell.value for cell in step.saved_cells if cell.value is not source))
+        p.verify(next(tracked.value for tracked in step.saved_storages if tracked.value is not source))
     del loss
 
 
@@ -336,6 +317,46 @@ def weight_updated_inside_backward(p):
         skipped = (p.weight.detach() + bias).sin().sum()
         (loss + (bias - 1).sin().sum()).backward()
     del skipped
+
+
+@program(dropped=[aten.add.Tensor])
+def weight_updated_during_a_replay_ahead(p):
+    with p.scheduler:
+        loss = (p.weight + 1).sin().sum()
+        p.replay_on_side(aten.add.Tensor)
+        p.update()
+    del loss
+
+
+# The native path, which runs from the third step on
+
+
+@program(dropped=[aten.add.Tensor], steps=3)
+def replayed_ahead_natively(p):
+    with p.scheduler:
+        (p.weight + 1).sin().exp().sum().backward()
+    assert p.scheduler.report().replays_ahead
+    assert p.step < 2 or p.scheduler.report().path == "native"
+
+
+@program(dropped=[aten.add.Tensor], steps=3)
+def departs_after_a_replay_ahead(p):
+    with p.scheduler:
+        middle = (p.weight + 1).sin()
+        if p.step == 2:
+            middle.register_hook(lambda _: p.scheduler._steps.last.hand_over())
+        middle.exp().sum().backward()
+    assert p.step < 2 or p.scheduler.report().path == "mixed"
+
+
+@program(offloaded=[aten.add.Tensor], steps=3)
+def departs_to_another_stream(p):
+    with p.scheduler:
+        p.weight.sum()
+        with p.on(p.second if p.step == 2 else p.first):
+            loss = (p.weight + 1).sin().sum()
+        p.pack_something()
+    del loss
 
 
 # The copy streams

@@ -44,10 +44,11 @@ def kernels_on(stream):
 @pytest.mark.parametrize(("tier", "policy"), [("none", "planner"), ("host", "planner"), ("host", "offload")])
 def test_a_steady_step_never_blocks_the_host(tier, policy, backward):
     syncs = []
-    run = Run(share=0.4, tier=tier, policy=policy, backward=backward, steps=4)
+    run = Run(share=0.4, tier=tier, policy=policy, backward=backward, steps=6)
     report = run.check(lambda device, _: syncs.append(device.host_syncs))
     assert report.recomputed_bytes + report.offloaded_bytes > 0
-    assert syncs[3] == syncs[1]
+    # Until the plan has settled it may drop a result for the first time, and that is compared on the host.
+    assert syncs[5] == syncs[3]
 
 
 def test_the_host_waits_when_the_pinned_pool_is_full_and_the_disk_is_next():
@@ -190,18 +191,18 @@ def test_total_covers_the_pools_of_all_streams(host, policy, monkeypatch):
 
 
 def test_reloads_under_way_count_once_and_the_side_streams_idle_pool_counts_too():
-    with moves.simulated_books() as (device, books):
-        value = moves.make(books)
-        books.start_offload(value)
-        books.finish_offload(value)
-        books.start_reload(value, 0, ahead=True)
-        assert books.measured_bytes == device.used_bytes() == value.nbytes
-        with books.streams.on_side():
-            ahead = moves.make(books)
-        books.free(ahead)
-        assert device.used_bytes() - books.measured_bytes == ahead.nbytes
-        books.give_up_side_pool()
-        assert books.measured_bytes == device.used_bytes()
+    with moves.simulated_table() as (device, table):
+        value = moves.make(table)
+        table.start_offload(value)
+        table.finish_offload(value)
+        table.start_reload(value, 0, ahead=True)
+        assert table.measured_bytes == device.used_bytes() == value.nbytes
+        with table.streams.on_side():
+            ahead = moves.make(table)
+        table.free(ahead)
+        assert device.used_bytes() - table.measured_bytes == ahead.nbytes
+        table.give_up_side_pool()
+        assert table.measured_bytes == device.used_bytes()
 
 
 def test_a_host_that_runs_ahead_still_follows_the_plan():
@@ -226,7 +227,7 @@ def test_a_total_that_the_weights_fill_is_a_budget_error():
     model = Stack()
     with SimulatedAccelerator() as device, pytest.raises(BudgetError, match="total="):
         device.adopt(*model.parameters())
-        with RecomputeScheduler(device.used_bytes() + VALUE_BYTES):
+        with RecomputeScheduler(f"{device.used_bytes() + VALUE_BYTES} bytes"):
             model(ROWS).backward()
 
 

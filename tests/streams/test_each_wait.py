@@ -14,26 +14,23 @@ import pytest
 
 import recomputed
 from offload import Transfer
-from recomputed import _torch
-from recomputed._ledger.books import Books
-from recomputed._ledger.streams import Streams
-from recomputed._ledger.values import Value
+from recomputed import _compat
+from recomputed._memory.streams import Streams
+from recomputed._memory.table import Table
+from recomputed._memory.values import Value
 from recomputed._step.caller import Caller
 from tests.simulated import RaceError
 from tests.streams import moves, programs
 
 # What is skipped, in which function, what it returns instead, and what then fails.
 CALLS = [
-    (Streams, "note_current", "run", None, programs.made_on_a_stream_that_saves_nothing),
-    (
-        Streams,
-        "note_current",
-        "run_loosely",
-        None,
-        programs.made_on_a_stream_that_saves_nothing_while_coasting,
-    ),
+    (Streams, "note_current", "_before", None, programs.made_on_a_stream_that_saves_nothing),
+    (Streams, "note_current", "is_on_first_stream", None, programs.departs_to_another_stream),
+    (Streams, "wait_for", "wait_for_fence", None, programs.replayed_ahead_natively),
+    (Streams, "wait_for_side", "_leave_scopes", None, programs.departs_after_a_replay_ahead),
+    (Streams, "wait_for", "retire_weight", None, programs.weight_updated_during_a_replay_ahead),
     (Streams, "note_current", "look", None, programs.made_by_opaque_code_on_another_stream),
-    (Streams, "note_current", "end_recording", None, programs.handle_replayed_on_another_stream),
+    (Streams, "note_current", "end_forward", None, programs.handle_replayed_on_another_stream),
     (
         Streams,
         "note_current",
@@ -41,12 +38,12 @@ CALLS = [
         None,
         programs.weight_updated_on_the_stream_that_called_backward,
     ),
-    (Streams, "note_current", "_take_snapshot", None, programs.region_called_on_a_stream_that_it_leaves),
-    (Streams, "join", "_offload_sliver", None, programs.slice_packed_on_another_stream),
-    (Streams, "join", "_replay_matches", None, programs.verified_on_another_stream),
+    (Streams, "note_current", "_fill", None, programs.region_called_on_a_stream_that_it_leaves),
+    (Streams, "join", "_offload_slice", None, programs.slice_packed_on_another_stream),
+    (Streams, "join", "_original", None, programs.verified_on_another_stream),
     (Streams, "join", "run", None, programs.prefetched_on_another_stream),
-    (Streams, "join", "_unpack", None, programs.read_from_another_streams_pool),
-    (Streams, "join", "_order_release", None, programs.read_from_another_streams_pool),
+    (Streams, "join", "unpack", None, programs.read_from_another_streams_pool),
+    (Streams, "join", "_vacate", None, programs.read_from_another_streams_pool),
     (Streams, "join", "clear", None, moves.interrupted_on_another_stream),
     (Streams, "work_elsewhere", "_writes_to", [], programs.offloaded_from_another_stream),
     (Streams, "_hold_side_back", "on_side", None, programs.replayed_ahead_from_a_kept_value),
@@ -54,38 +51,38 @@ CALLS = [
     (Streams, "_hold_side_back", "forget", None, moves.side_block_read_before_a_step_on_another_stream),
     (Streams, "wait_for", "wait_until_readable", None, programs.replayed_ahead),
     (Streams, "wait_for", "supersede", None, programs.source_of_a_replay_overwritten_by_backward),
-    (Streams, "wait_for", "finish_retiring", None, moves.retired_and_needed),
+    (Streams, "wait_for", "free_held_back", None, moves.held_back_and_needed),
     (
         Streams,
         "wait_for_side",
-        "_leave_backward",
+        "_end_backward",
         None,
         programs.weight_updated_after_a_replay_that_was_not_needed,
     ),
-    (Streams, "wait_for_side", "forget", None, moves.retired_before_a_step_on_another_stream),
+    (Streams, "wait_for_side", "forget", None, moves.held_back_before_a_step_on_another_stream),
     (Streams, "wait_for_side", "clear", None, moves.interrupted_after_a_replay_ahead),
-    (Streams, "has_passed", "reap", True, moves.retired_and_reaped),
+    (Streams, "has_passed", "reap", True, moves.held_back_and_reaped),
     (Streams, "everyone", "finish_offload", [], moves.offloaded_during_a_replay),
     (Streams, "everyone", "_cancel_transfer", [], moves.offload_cancelled_during_a_replay),
-    (Books, "_retire", "_order_release", None, programs.source_of_a_replay_freed_with_its_graph),
-    (Books, "_writes_to", "start_offload", [], moves.offloaded_after_a_replay_ahead),
-    (Books, "wait_until_readable", "_unpack", None, programs.replayed_ahead),
-    (Books, "wait_until_readable", "read", None, programs.replayed_from_a_value_of_the_side_stream),
-    (Books, "wait_until_readable", "read", None, programs.verified_from_a_value_of_the_side_stream),
-    (Books, "wait_until_readable", "_replay_matches", None, programs.verified_after_a_replay_ahead),
-    (Transfer, "wait", "finish_reload", None, programs.reloaded),
-    (Transfer, "cancel", "_cancel_transfer", None, programs.source_of_an_offload_overwritten_by_backward),
+    (Table, "_hold_back", "_vacate", None, programs.source_of_a_replay_freed_with_its_graph),
+    (Table, "_writes_to", "start_offload", [], moves.offloaded_after_a_replay_ahead),
+    (Table, "wait_until_readable", "unpack", None, programs.replayed_ahead),
+    (Table, "wait_until_readable", "read", None, programs.replayed_from_a_value_of_the_side_stream),
+    (Table, "wait_until_readable", "read", None, programs.verified_from_a_value_of_the_side_stream),
+    (Table, "wait_until_readable", "read", None, programs.verified_after_a_replay_ahead),
+    (Transfer, "wait", "_finish", None, programs.reloaded),
+    (Transfer, "cancel", "cancel", None, programs.source_of_an_offload_overwritten_by_backward),
     (Caller, "on_this_stream", "run_backward", contextlib.nullcontext, programs.awaited_on_another_stream),
-    (_torch, "has_post_accumulate_hooks", "<genexpr>", False, programs.weight_updated_inside_backward),
+    (_compat, "has_post_accumulate_hooks", "<genexpr>", False, programs.weight_updated_inside_backward),
 ]
 # Without these nothing races, as `offload` holds the storage. It stays on the device, uncounted.
 RELEASES = [
-    (Transfer, "wait", "finish_offload", None, moves.offloaded_during_a_replay),
+    (Transfer, "wait", "_finish", None, moves.offloaded_during_a_replay),
     (Transfer, "cancel", "clear", None, moves.interrupted_during_an_offload),
 ]
 # What a value remembers of the side stream, and the function that notes it.
 MARKS = [
-    ("written_by", "deliver", programs.replayed_ahead),
+    ("written_by", "hold_replayed", programs.replayed_ahead),
     ("written_by", "finish_reload", moves.reloaded_during_a_replay),
     ("read_by", "read", programs.source_of_a_replay_freed_with_its_graph),
 ]
@@ -145,6 +142,7 @@ def test_no_wait_in_the_source_is_left_out():
     found = {
         (call.func.attr, function.name)
         for path in pathlib.Path(recomputed.__file__).parent.rglob("*.py")
+        if "_estimate" not in path.parts  # Its transfers only time the link, and their bytes are never read.
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for call in ast.walk(function)

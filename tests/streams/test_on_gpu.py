@@ -40,7 +40,7 @@ def stream_of(scheduler, name, device):
     if step is None:
         return None
     if name == "side":
-        return step.books.streams._side
+        return step.table.streams._side
     return getattr(step.runtime.store._route, f"_{name}").stream
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from recomputed._ledger.streams import Streams
+from recomputed._memory.streams import Streams
 from tests.simulated import RaceError
 from tests.streams.runs import BACKWARDS, MODELS, POLICIES, STREAMS, TIERS, Run
 

@@ -2,7 +2,8 @@
 
 Memory: the kernel's peak resident set above the idle model, in a fresh process for each method.
 Time: the median ratio to the plain step of the same round, with all the methods in one process.
-The exit status is 1 if a method's gradients differ or it does not finish. A missed target is only reported.
+On the Llama, a run with a disk also times the disk's floor: a plain step beside its traffic.
+The exit status is 1 if a method's gradients differ or it does not finish.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from pathlib import Path
 import torch
 
 from examples.benchmarks.cli import make_parser
+from examples.benchmarks.floors import disk_floor
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.lineup import OWN_CHECKPOINT, TORCH_CHECKPOINT, Entry, lineup
 from examples.benchmarks.frontier.results import Family, Frontier, Point
@@ -69,7 +71,10 @@ def _measure(workload: str, args: argparse.Namespace) -> Frontier:
     finished = [entry for entry in entries if entry.name in trials]
     for baseline in {PLAIN, *(entry.baseline for entry in finished)}:
         required(outcomes[baseline], baseline)
-    seconds = measure_time({entry.name: (build, entry.method) for entry in finished}, args.rounds)
+    uses_disk = any(entry.family == Family.SCHEDULER_WITH_DISK for entry in entries)
+    floors = [disk_floor(args.tiny)] if workload == "llama" and uses_disk else []
+    timed = {entry.name: entry.method for entry in finished} | {str(floor): floor for floor in floors}
+    seconds = measure_time({name: (build, method) for name, method in timed.items()}, args.rounds)
 
     points = [
         Point(
@@ -80,6 +85,7 @@ def _measure(workload: str, args: argparse.Namespace) -> Frontier:
             time=paired_ratio(seconds[entry.name], seconds[entry.baseline]),
             identical=same_gradients(trials[entry.name], trials[entry.baseline]),
             choices_mib=_choices_mib(trials[entry.name]),
+            path=report.path if (report := trials[entry.name].report) else "",
         )
         for entry in finished
     ]
@@ -92,6 +98,7 @@ def _measure(workload: str, args: argparse.Namespace) -> Frontier:
         points=points,
         failures={name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)},
         own_checkpoint_time=paired_ratio(own, theirs) if own and theirs else None,
+        floors={name: paired_ratio(seconds[name], seconds[PLAIN]) for name in map(str, floors)},
     )
 
 

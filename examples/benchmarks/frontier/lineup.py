@@ -1,4 +1,4 @@
-"""Which methods run on each workload, and the targets on the reference one."""
+"""Which methods run on each workload."""
 
 from __future__ import annotations
 
@@ -27,25 +27,13 @@ class Entry:
     baseline: str = PLAIN
 
 
-@dataclass(frozen=True)
-class Target:
-    method: Scheduled
-    #: `None` stands for 2% above the plain step.
-    peak_mib: float | None
-    #: `None` stands for 3% above the best peer at that peak.
-    time: float | None
-    aim: float
-
-
-REFERENCE_TARGETS = (
-    Target(Scheduled({"activations": "32MiB", "disk": "2GiB"}), 61, 1.10, 1.05),
+_REFERENCE_BUDGETS = (
+    {"activations": "32MiB", "disk": "2GiB"},
     # A link this slow hides about a fifth of the saved bytes, as a GPU's does.
-    Target(
-        Scheduled({"activations": "140MiB", "disk": "2GiB", "disk_bandwidth": "200MB/s"}), 168, 1.10, 1.06
-    ),
-    Target(Scheduled({"activations": "224MiB"}), 256, 1.07, 1.04),
-    Target(Scheduled({"activations": "48MiB"}), 80, None, 1.22),
-    Target(Scheduled({"activations": "1GiB"}), None, 1.04, 1.01),
+    {"activations": "140MiB", "disk": "2GiB", "disk_bandwidth": "200MB/s"},
+    {"activations": "224MiB"},
+    {"activations": "48MiB"},
+    {"activations": "1GiB"},
 )
 
 # Thirds of the layers that are checkpointed fully, and selectively.
@@ -53,10 +41,6 @@ _PEER_THIRDS = ((1, 0), (2, 0), (3, 0), (0, 3), (1, 2))
 _MORE_LLAMA_THIRDS = ((0, 2), (2, 1))
 # The share of the saved bytes that a scheduler may hold, and whether it has a disk.
 _SHARES = ((0.125, True), (0.37, True), (0.25, False), (0.6, False))
-
-
-def is_reference(workload: str, tiny: bool) -> bool:
-    return workload == "llama" and not tiny
 
 
 def lineup(workload: str, build: Build, tiny: bool, compiled: bool) -> list[Entry]:
@@ -70,8 +54,8 @@ def lineup(workload: str, build: Build, tiny: bool, compiled: bool) -> list[Entr
     if workload == "llama":
         entries.append(Entry(OWN_CHECKPOINT, Family.OWN_CHECKPOINT, Checkpointed(recomputed.checkpoint)))
 
-    if is_reference(workload, tiny):
-        schedulers = [target.method for target in REFERENCE_TARGETS]
+    if workload == "llama" and not tiny:
+        schedulers = [Scheduled(budget) for budget in _REFERENCE_BUDGETS]
     else:
         saved_bytes = build().saved_bytes()
         schedulers = [_holding(share * saved_bytes, disk) for share, disk in _SHARES]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -34,6 +34,8 @@ class Point:
     identical: bool
     #: Kept, recomputed and offloaded, for a scheduler.
     choices_mib: list[float] | None = None
+    #: A scheduler's `Report.path`.
+    path: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Frontier:
     failures: dict[str, str]
     #: Paired ratio of `recomputed.checkpoint` to torch's, if both ran.
     own_checkpoint_time: float | None = None
+    #: The time of a plain step beside the disk's traffic, with no scheduler, by name.
+    floors: dict[str, float] = field(default_factory=dict)
 
     def point(self, name: str) -> Point | None:
         return next((point for point in self.points if point.name == name), None)

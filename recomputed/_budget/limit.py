@@ -1,0 +1,120 @@
+"""How many bytes of activations may be held now, given the budget and all that takes from it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+
+from offload import Device
+from recomputed._budget.budget import MemoryBudget
+from recomputed._budget.census import Census
+from recomputed._budget.lesson import Lesson
+from recomputed._budget.monitor import Monitor
+from recomputed._budget.outlook import Outlook
+from recomputed._budget.sizes import format_bytes, resolve
+from recomputed._plan.trace import MOST_CACHED_SHARE
+
+_log = logging.getLogger("recomputed")
+
+UNLIMITED = sys.maxsize // 4
+
+
+class Limit:
+    def __init__(self, device: Device, budget: MemoryBudget) -> None:
+        self._device = device
+        self._budget = budget
+        self.monitor = None if budget.total is None else Monitor(device)
+        self.activation_bytes = UNLIMITED
+        #: What eviction aims for. Under `total` it leaves a margin, which a step may use rather than fail.
+        self.aim_bytes = UNLIMITED
+        #: What autocast's weight copies take from `activations`.
+        self.reserved_bytes = 0
+        self.census = Census(device.torch_device)
+        self.outlook = Outlook()
+        #: What was left after the device last ran out of memory.
+        self._known_fit = Lesson()
+        self._cached_bytes = 0
+        self._has_logged = False
+
+    def begin_step(self, held_bytes: int, *, was_short: bool) -> None:
+        budget, capacity = self._budget, functools.cache(self._device.capacity_bytes)
+        self.outlook = Outlook()
+        self._known_fit.count_step()
+        if budget.activations is not None:
+            self.activation_bytes = min(resolve(budget.activations, capacity), UNLIMITED)
+        if self.monitor is not None and budget.total is not None:
+            total_bytes = resolve(budget.total, capacity)
+            self.monitor.begin_step(total_bytes, held_bytes, self.outlook, was_short=was_short)
+        self._cached_bytes = self.reserved_bytes = 0
+        self._update()
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the next step's limit is likely to differ a little."""
+        return self.aim_bytes != self._budget.activations
+
+    @property
+    def ceiling_bytes(self) -> int:
+        """Past this the step fails."""
+        if self.monitor is None:
+            return self.activation_bytes
+        return min(self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes)
+
+    def count_weight_copy(self, change_bytes: int) -> None:
+        """Autocast's cache has got, or given up, a cast of a weight.
+
+        Those cannot be evicted, and emptying the cache would change the gradient of a weight that is used
+        twice. So other activations make way for them.
+        """
+        if self.activation_bytes == UNLIMITED:
+            return
+        allowance_bytes = int(self.activation_bytes * MOST_CACHED_SHARE)
+        if change_bytes > 0 and self._cached_bytes > allowance_bytes and not self._has_logged:
+            self._has_logged = True
+            _log.warning(
+                "Autocast's cache holds weight copies of more than the %s that activations allows for them, "
+                "and the rest comes on top. Pass cache_enabled=False to torch.autocast, or set total.",
+                format_bytes(allowance_bytes),
+            )
+        self._cached_bytes = max(0, self._cached_bytes + change_bytes)
+        self.reserved_bytes = min(self._cached_bytes, allowance_bytes)
+        self._update()
+
+    def lower_to(self, nbytes: int) -> None:
+        self._known_fit.learn(nbytes)
+        self._update()
+
+    # Only `total` gives these anything to do.
+
+    def look(self, held_bytes: int, tick: int, *, force: bool = False) -> None:
+        if self.monitor is not None and self.monitor.look(held_bytes, tick, force=force):
+            self.monitor.note_growth()
+            self._update()
+
+    def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:
+        self.outlook.enter_backward(tick)
+        if was_short:
+            self.trim(held_bytes)
+        self.look(held_bytes, tick, force=True)
+
+    def take_over(self, nbytes: int) -> None:
+        """Memory that was the program's has become the ledger's."""
+        if self.monitor is not None:
+            self.monitor.other_bytes -= nbytes
+            self._update()
+
+    def is_crowded(self, held_bytes: int) -> bool:
+        return self.monitor is not None and held_bytes > self.monitor.room_bytes
+
+    def trim(self, held_bytes: int, *, force: bool = False) -> None:
+        if self.monitor is not None:
+            self.monitor.trim(held_bytes, force=force)
+            self._update()
+
+    def _update(self) -> None:
+        self.aim_bytes = self.activation_bytes - self.reserved_bytes
+        if self._known_fit.nbytes is not None:
+            self.aim_bytes = min(self.aim_bytes, self._known_fit.nbytes)
+        if self.monitor is not None:
+            self.aim_bytes = min(self.aim_bytes, self.monitor.aim_bytes)

@@ -1,0 +1,65 @@
+"""Tells how large backward's next gradients are, from what the forward made at the mirrored point.
+
+    tick     0        F-1 | F          2F
+    forward  embed ... loss | loss ... embed   backward
+
+A gradient is as large as the result or the weight that it belongs to. So the logits need room at the turn
+and the embedding at the very end, and neither takes any from the layers between.
+"""
+
+from __future__ import annotations
+
+import bisect
+
+# An op's inputs were mostly made within this many packs before its own.
+_TICKS_AHEAD = 8
+
+
+class Outlook:
+    def __init__(self) -> None:
+        self.largest_bytes = 0
+        #: The largest since the last `look`.
+        self.recent_bytes = 0
+        self._ticks: list[int] = []
+        self._sizes: list[int] = []
+        self._forward_ticks: int | None = None
+        self._forward_from = 0
+        self._backward_from: int | None = None
+
+    @property
+    def in_backward(self) -> bool:
+        return self._backward_from is not None
+
+    def note(self, nbytes: int) -> None:
+        self.recent_bytes = max(self.recent_bytes, nbytes)
+        self.largest_bytes = max(self.largest_bytes, nbytes)
+
+    def look(self, tick: int) -> None:
+        if self._forward_ticks is None and self.recent_bytes:
+            self._ticks.append(tick)
+            self._sizes.append(self.recent_bytes)
+        self.recent_bytes = 0
+
+    def enter_backward(self, tick: int) -> None:
+        self.look(tick)
+        if self._forward_ticks is None:
+            self._forward_ticks = tick
+        self._backward_from = tick
+
+    def end_backward(self, tick: int) -> None:
+        self._backward_from, self._forward_from = None, tick
+
+    def share_left(self, tick: int) -> float:
+        """How much of the running backward is still to come."""
+        assert self._backward_from is not None
+        return 1 - (tick - self._backward_from) / max(self._backward_from - self._forward_from, 1)
+
+    def gradient_bytes(self, tick: int) -> int:
+        """The largest that backward will allocate before it has gone much further."""
+        assert self._backward_from is not None and self._forward_ticks is not None
+        mirrored = self._forward_ticks - (tick - self._backward_from)
+        if self._backward_from - self._forward_from != self._forward_ticks or mirrored < 0:
+            return self.largest_bytes
+        first = bisect.bisect_left(self._ticks, mirrored - _TICKS_AHEAD)
+        last = bisect.bisect_right(self._ticks, mirrored)
+        return max(self._sizes[max(first - 1, 0) : last + 1], default=0)

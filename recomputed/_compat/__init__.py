@@ -1,0 +1,390 @@
+"""Every private torch name that the library uses, each behind a name that says what it is for."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._python_dispatch
+import torch.utils._pytree
+import torch.utils.checkpoint
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+
+# Tensors and storages
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+
+
+def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_sole_owner(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor refers to `storage`, so that dropping this object frees its memory."""
+    return _C._storage_Use_Count(storage._cdata) == 1  # type: ignore[no-any-return]
+
+
+address_of: Callable[[torch.UntypedStorage | torch.Generator], int] = operator.attrgetter("_cdata")
+
+
+def sole_owners(addresses: Iterable[int]) -> Iterator[bool]:
+    """`is_sole_owner` for many live storages, with no Python call for each."""
+    return map(_IS_ONE, map(_C._storage_Use_Count, addresses))
+
+
+_IS_ONE = (1).__eq__
+
+
+def _key_set(*keys: Any) -> Any:
+    return functools.reduce(operator.or_, map(_C.DispatchKeySet, keys))
+
+
+ODD_KEYS = _key_set(
+    *(_Key.Conjugate, _Key.Negative, _Key.ZeroTensor, _Key.Python, _Key.Functionalize),
+    *(_Key.FuncTorchBatched, _Key.FuncTorchGradWrapper),
+    *filter(None, [_C._parse_dispatch_key("Named")]),  # Gone in torch 2.13.
+)
+_ordinary: dict[int, bool] = {}
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether storage, dtype, shape, strides and offset say all that there is to say about `tensor`."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        return False
+    keys = _C._dispatch_keys(tensor)
+    known = _ordinary.get(keys.raw_repr())
+    if known is None:
+        known = _ordinary[keys.raw_repr()] = (
+            tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_inference())
+            and not keys.raw_repr() & ODD_KEYS.raw_repr()
+        )
+    return known
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    with no_function_modes():
+        return tensor.untyped_storage() if _C._has_storage(tensor) else None
+
+
+# Ops
+
+
+def repeats_bits() -> bool:
+    """With `warn_only`, an op that has no deterministic kernel just runs the other."""
+    return bool(_C._get_deterministic_algorithms() and not _C._get_deterministic_algorithms_warn_only())
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """The op without the Python frame of `OpOverload.__call__`."""
+    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+
+
+# Dispatch keys
+
+_DEFAULT_KEYS = _key_set(_Key.BackendSelect, _Key.ADInplaceOrView)
+_MODE_KEYS = _key_set(_Key.Python, _Key.PythonTLSSnapshot)
+_AUTOCAST_KEYS = _key_set(
+    *(key for name, key in _Key.__members__.items() if name.startswith("Autocast")),
+    # The enum lacks these, and Dynamo recompiles when their state changes.
+    *filter(None, map(_C._parse_dispatch_key, ("AutocastXLA", "AutocastMTIA", "AutocastMAIA"))),
+)
+_AUTOGRAD_KEYS = _key_set(_Key.AutogradFunctionality, _Key.AutogradOther, _Key.AutogradNestedTensor)
+
+#: The keys that are on, and those that are off, where no dispatch mode, autocast or autograd is to see an op.
+UNOBSERVED_KEYS = _DEFAULT_KEYS, _MODE_KEYS | _AUTOCAST_KEYS | _AUTOGRAD_KEYS
+unobserved: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(
+    _C._ForceDispatchKeyGuard, *UNOBSERVED_KEYS
+)
+no_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+#: Whether subclasses' `__torch_function__` is on. `backward` on a subclass turns it off for the whole pass.
+subclass_functions_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+with_subclass_functions: Callable[[], contextlib.AbstractContextManager[None]] = _C._EnableTorchFunction
+
+
+def observed() -> contextlib.AbstractContextManager[None]:
+    """Undo `unobserved`, to call the user's code. Autocast starts off."""
+    keys = _DEFAULT_KEYS | _MODE_KEYS if _C._len_torch_dispatch_stack() else _DEFAULT_KEYS
+    return _C._ForceDispatchKeyGuard(keys, _AUTOCAST_KEYS)  # type: ignore[no-any-return]
+
+
+def detach_below_autograd(tensor: torch.Tensor) -> torch.Tensor:
+    """Inside a dispatch mode, a plain `detach` gets a version counter of its own (torch 2.11 to 2.16)."""
+    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def resolve_lazy_bits() -> None:
+    """Inside a dispatch mode, have ops heed the conjugate and negative bits until the mode's call ends."""
+    _C._dispatch_tls_set_dispatch_key_excluded(_Key.Conjugate, False)
+    _C._dispatch_tls_set_dispatch_key_excluded(_Key.Negative, False)
+
+
+def callers_autocast(op: Any) -> list[str]:
+    """Inside a dispatch mode, the device types whose autocast would otherwise be on in `op`'s kernel."""
+    with _C._RestorePythonTLSSnapshot():
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    # An op's own autocast rule turns it off for the kernel.
+    return [
+        kind for kind in kinds if not op.has_kernel_for_dispatch_key(getattr(_Key, f"Autocast{kind.upper()}"))
+    ]
+
+
+# Modes
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep Dynamo out of `function` and of all that it calls.
+
+    `torch.compiler.disable` would do, but it imports Dynamo, and wraps every call.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A mode that leaves compiled code compiled. Mark `__torch_dispatch__` with `never_compiled`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's dispatch modes, outermost first."""
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def set_dispatch_modes(modes: Sequence[Any]) -> None:
+    """Replace this thread's mode stack.
+
+    Entering a mode also saves and restores flags of the whole process, which go wrong when threads or tasks
+    leave in another order than they came (torch 2.11 to 2.16). This touches the thread's stack alone.
+    """
+    for _ in range(_C._len_torch_dispatch_stack()):
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def is_selective_checkpoint_mode(mode: object) -> bool:
+    return type(mode).__module__ == torch.utils.checkpoint.__name__
+
+
+def is_tracing() -> bool:
+    """Whether ops are being traced into a graph, by Dynamo or after it."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or (
+        _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+# Autograd
+
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+#: The id of the backward call that this thread works for, or -1.
+backward_id: Callable[[], int] = _C._current_graph_task_id
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+running_node: Callable[[], Any] = _C._current_autograd_node
+#: Off inside the forward of a custom `autograd.Function`, and on under a plain `no_grad`.
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
+graph_exec_group: Callable[[], Any] = _C._get_graph_exec_group
+
+
+def not_users_hook(pack: _F) -> _F:
+    """torch 2.16's selective checkpoint refuses to run under a saved-tensor hook that lacks these marks."""
+    pack.__dict__.update(_checkpoint_internal=True, _user_hooks=None)
+    return pack
+
+
+def saved_tensor_hooks() -> Hooks | None:
+    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+def packed_by(context: Any) -> list[Any]:
+    """What a custom Function's context holds for each of its saved tensors."""
+    return [saved.data for saved in context._raw_saved_tensors]
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward succeeds. If it fails, `callback` is just dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+_builtin_nodes: set[type] = set()
+
+
+def is_custom_node(node: Any) -> bool:
+    kind = type(node)
+    if kind in _builtin_nodes:
+        return False
+    if getattr(_C._functions, kind.__name__, None) is kind and kind.__name__ != "CppFunction":
+        _builtin_nodes.add(kind)
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def checkpoint_overrides() -> tuple[bool | None, bool | None]:
+    """What `set_checkpoint_early_stop` and `set_checkpoint_debug_enabled` have set."""
+    module = torch.utils.checkpoint
+    return module._enable_checkpoint_early_stop, module._checkpoint_debug_enabled
+
+
+def get_inherited(key: str) -> Any:
+    """A thread-local value that autograd's own threads inherit from the caller of backward."""
+    return _C._get_obj_in_tls(key)[0] if _C._is_key_in_tls(key) else None
+
+
+def set_inherited(key: str, value: object) -> None:
+    # A thread that ends with an object here takes the GIL in its destructor, and can deadlock. torch 2.11
+    # has no way to remove one.
+    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(key)
+        return
+    # torch 2.11 releases a reference that it never took, and the process crashes. So it is given one, which
+    # is taken back if it turns out to take its own.
+    box = [value]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(key, box)
+    if sys.getrefcount(box) > references:
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(box))
+
+
+# Modules
+
+#: The code of the frame that a module call opens. Its only locals are the module and its arguments.
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return module._compiled_call_impl is not None or (
+        frames is not None and isinstance(module, frames.OptimizedModule)
+    )
+
+
+def may_gather_parameters() -> bool:
+    states = sys.modules.get("torch.distributed._composable_state")
+    return states is not None and bool(states._module_state_mapping)
+
+
+def fsdp_base_class() -> type[object] | None:
+    """What FSDP2 adds to the bases of each module that it shards, or `None` if it has not been imported."""
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+
+
+def fsdp_states() -> list[Any]:
+    states, base = sys.modules.get("torch.distributed._composable_state"), fsdp_base_class()
+    if states is None or base is None:
+        return []
+    return [
+        state() for module, state in list(states._module_state_mapping.items()) if isinstance(module, base)
+    ]
+
+
+def fsdp_records() -> Iterator[Any]:
+    """FSDP2's record of each parameter that it shards."""
+    for state in filter(None, fsdp_states()):
+        has_several = hasattr(state, "_fsdp_param_groups")
+        for group in filter(None, state._fsdp_param_groups if has_several else [state._fsdp_param_group]):
+            yield from group.fsdp_params
+
+
+def gathered_parameters() -> Iterator[torch.Tensor]:
+    """The parameters whose memory FSDP2 frees and fills again between uses."""
+    return (record._unsharded_param for record in fsdp_records() if hasattr(record, "_unsharded_param"))
+
+
+# Regions
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def with_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike the result of `as_subclass`, it is no view."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[Any, Any]]:
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def backward_reaches_all_leaves() -> bool:
+    """Whether this thread works for a `backward` that was given no `inputs`."""
+    return backward_id() != -1 and bool(torch.autograd._is_checkpoint_valid())
+
+
+def has_compiled_code() -> bool:
+    """Whether Dynamo has looked at any function since it was last reset. If it cannot say, it may have."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(getattr(getattr(frames, "input_codes", None), "seen", True))
+
+
+@functools.cache
+def asks_policy_in_replay() -> bool:
+    """torch 2.11 and 2.12 ask a selective policy in both runs. Later ones give the replay no policy."""
+    _, replay = torch.utils.checkpoint.create_selective_checkpoint_contexts([])
+    return getattr(replay, "policy_fn", None) is not None

@@ -1,0 +1,124 @@
+"""The one place that changes torch for the whole process. A patch is there only while it has users."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+#: Puts a patch in place, and returns what takes it out again. That says whether it could.
+_Install = Callable[[], Callable[[], bool]]
+
+_lock = threading.RLock()
+
+
+class Patch:
+    def __init__(self, install: _Install) -> None:
+        self._install = install
+        self._remove: Callable[[], bool] | None = None
+        self._users: set[int] = set()
+
+    def acquire(self, user: object) -> None:
+        with _lock:
+            self._users.add(id(user))
+            if self._remove is None:
+                self._remove = self._install()
+
+    def release(self, user: object) -> None:
+        """This can be repeated, after an interruption."""
+        with _lock:
+            self._users.discard(id(user))
+            if not self._users and self._remove is not None and self._remove():
+                self._remove = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        user = object()
+        try:
+            self.acquire(user)
+            yield
+        finally:
+            self.release(user)
+
+
+class _Method(functools.partial):  # type: ignore[type-arg]
+    """Like a function, it is bound when it is found on a class."""
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+def around_function(owner: object, name: str, around: Callable[..., Any]) -> Patch:
+    """Have `owner.name(...)` call `around(function, ...)`."""
+
+    def install() -> Callable[[], bool]:
+        inner = getattr(owner, name)
+        outer = functools.update_wrapper(_Method(around, inner), inner)
+
+        def remove() -> bool:
+            # If someone has wrapped it in turn, ours stays beneath theirs.
+            is_outermost = getattr(owner, name) is outer
+            if is_outermost:
+                setattr(owner, name, inner)
+            return is_outermost
+
+        setattr(owner, name, outer)
+        return remove
+
+    return Patch(install)
+
+
+def around_backward(around: Callable[..., Any]) -> Patch:
+    """Wrap every call into autograd's engine.
+
+    The engine copies the caller's mode stack to every node, and with any dispatch mode on it some gradients
+    change their bits (`prod`). torch 2.11 to 2.16 has no hook before that copy. A function mode would see
+    `backward` coming, but it turns off the fast path of `nn.MultiheadAttention`, which changes bits as well.
+    """
+    return around_function(torch.autograd, "_engine_run_backward", around)
+
+
+def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:
+    """Have a custom Function's `ctx.saved_tensors` give `around(read, ctx)`."""
+    owner: Any = torch.autograd.function.BackwardCFunction
+    inherited = owner.saved_tensors
+
+    def remove() -> bool:
+        del owner.saved_tensors
+        return True
+
+    def install() -> Callable[[], bool]:
+        owner.saved_tensors = property(functools.partial(around, inherited.__get__))
+        return remove
+
+    return Patch(install)
+
+
+def before_every_module(hook: Callable[..., None]) -> Patch:
+    """A forward pre-hook under a fixed key: Dynamo guards on the keys, and the public call makes new ones."""
+    hooks, key = torch.nn.modules.module._global_forward_pre_hooks, -0x7EC0
+
+    def remove() -> bool:
+        hooks.pop(key, None)
+        return True
+
+    def install() -> Callable[[], bool]:
+        hooks[key] = hook
+        return remove
+
+    return Patch(install)
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_lock)

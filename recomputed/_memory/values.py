@@ -1,0 +1,198 @@
+"""The records of the residency table.
+
+    saved tensor --> TrackedStorage --> Value --> Recipe --> Value --> ...
+
+A `TrackedStorage` is one storage of the user's program, and a `Value` is its content between two writes.
+Saved tensors point at the storage, so they follow a write as they do in plain autograd. Recipes point at the
+value, so they do not.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import weakref
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+from offload import Device, Parcel, Transfer
+from recomputed import _compat
+from recomputed._graph.log import Log, ValueInfo
+from recomputed._graph.rows import Row
+from recomputed._memory.geometry import Geometry
+from recomputed._memory.streams import Fence
+
+#: A policy's number in the log is its position here.
+POLICIES = (None, *CheckpointPolicy)
+
+
+class State(enum.IntEnum):
+    #: Not on the device. It may be in a tier, or have a recipe.
+    ABSENT = enum.auto()
+    #: The program can still reach the storage: evicting it would free nothing, and it may yet be written.
+    SHARED = enum.auto()
+    #: The table owns the storage, and counts it. So too in the next two states.
+    HELD = enum.auto()
+    LEAVING = enum.auto()
+    ARRIVING = enum.auto()
+    #: A weight that recipes read in place.
+    PARAMETER = enum.auto()
+
+
+ABSENT, SHARED, HELD, LEAVING, ARRIVING, PARAMETER = State
+
+
+def weak_storage(storage: torch.UntypedStorage | None) -> weakref.ref[torch.UntypedStorage]:
+    """For `None`, a reference that is dead."""
+    return weakref.ref(torch.UntypedStorage(0) if storage is None else storage)
+
+
+class Weight(NamedTuple):
+    owner: torch.Tensor
+    #: The version that recipes expect of it.
+    version: int
+    #: Weak, because a sharded model frees its weights between uses.
+    storage: weakref.ref[torch.UntypedStorage]
+
+
+# A step makes one for every op, and Python reads slots fastest.
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+class Value:
+    """Only the table writes these fields."""
+
+    log: Log
+    index: int
+    info: ValueInfo
+    nbytes: int
+    recipe: Recipe | None = None
+    policy: CheckpointPolicy | None = None
+    #: How many recipes have read it.
+    uses: int = 0
+
+    state: State = ABSENT
+    #: A weight has it only while a replay is due to read it.
+    storage: torch.UntypedStorage | None = None
+    weight: Weight | None = None
+    parcel: Parcel | None = None
+    transfer: Transfer | None = None
+    #: Set only while it is saved or shared, because that points back.
+    tracked: TrackedStorage | None = None
+
+    #: The saved tensors that want it.
+    saves: int = 0
+    #: The values that are not on hand and would be rebuilt from it.
+    claims: int = 0
+    #: Whether it counts in its inputs' `claims`.
+    claiming: bool = False
+    #: The reasons for its recipe to stay: being saved, or being an input of a recipe that stays.
+    refs: int = 0
+    #: Held although not saved, for as long as it has `refs`.
+    anchored: bool = False
+    #: Work in progress that needs it on the device now, and that will need it shortly.
+    locks: int = 0
+    awaited: int = 0
+
+    #: Side-stream work that writes it, and that reads it.
+    written_by: Fence | None = None
+    read_by: Fence | None = None
+    made_on_side: bool = False
+
+    @staticmethod
+    def new(log: Log, info: ValueInfo, nbytes: int | None = None) -> Value:
+        return Value(log, log.new_value(info), info, info.nbytes if nbytes is None else nbytes)
+
+    @property
+    def on_hand(self) -> bool:
+        """Whether its bytes are safe with us, on the device or in a tier."""
+        return self.state > SHARED or self.parcel is not None
+
+    def intact_weight(self) -> torch.UntypedStorage | None:
+        """A weight's storage, unless it has been written or freed since recipes read it."""
+        assert self.weight is not None
+        owner, version, reference = self.weight
+        storage = reference()
+        is_same = storage is not None and storage.nbytes() == self.nbytes
+        return storage if is_same and _compat.version_of(owner) == version else None
+
+
+class Snapshot(NamedTuple):
+    """A private copy of a range of a storage's bytes."""
+
+    value: Value
+    start: int
+
+
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class TrackedStorage:
+    index: int
+    storage: weakref.ref[torch.UntypedStorage]
+    value: Value
+    #: The version that its value was last seen at.
+    version: int
+    snapshot: Snapshot | None = None
+    #: An empty tensor that follows the storage's version counter.
+    witness: torch.Tensor | None = None
+    #: The geometry of its saved tensors, if they all have the same.
+    geometry: Geometry | None = None
+    #: For the storage of parameters, their values by `id` of each. Each has a version counter of its own.
+    weights: dict[int, Value] | None = None
+
+
+class Workspace(Protocol):
+    """Where a replay gets its inputs and leaves its outputs."""
+
+    device: Device
+
+    def read(self, value: Value) -> torch.UntypedStorage: ...
+
+    def take(self, value: Value) -> torch.UntypedStorage:
+        """The bytes of `value`, in a storage that the replay may write."""
+
+    def wants(self, value: Value) -> bool: ...
+
+    def deliver(self, value: Value, storage: torch.UntypedStorage, position: int) -> None: ...
+
+    def log(self, kind: Row, a: int = 0, b: int = 0) -> None: ...
+
+
+class Recipe(ABC):
+    """A way to make values again from other values."""
+
+    index = -1
+    #: Each once.
+    inputs: tuple[Value, ...]
+    #: Its `index` orders it after its inputs' recipes and before its outputs' readers.
+    info: ValueInfo
+    #: What a replay allocates at once.
+    nbytes = 0
+    #: Whether it runs the user's code.
+    is_region = False
+
+    @property
+    def sets_global_random_state(self) -> bool:
+        return False
+
+    @property
+    def fills_outputs(self) -> bool:
+        """Whether its outputs are known to have no uninitialised bytes."""
+        return False
+
+    @abstractmethod
+    def replay(self, workspace: Workspace) -> None: ...
+
+    @abstractmethod
+    def add_output(self, value: Value, position: int, complete_at: int) -> None: ...
+
+    def seconds_for(self, value: Value) -> float:
+        return self.info.seconds
+
+    def can_run_on_worker(self) -> bool:
+        """Whether a replay leaves alone all the state that threads share."""
+        return not self.sets_global_random_state
+
+    def site(self) -> object:
+        """What recipes from the same place in the program have in common."""
+        return None

@@ -1,0 +1,1 @@
+"""The C++ that runs a repeating step, and how it is built."""

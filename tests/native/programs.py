@@ -1,0 +1,114 @@
+"""Steps that between them make every kind of row, and the budgets that make them evict."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from recomputed import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from tests.models import WIDTH, ConvNet, Decoder, EncoderDecoder, Stack
+from tests.streams.runs import Blocks, Opaque
+from tests.support import always, assert_identical, outcome, saved_bytes, scheduler_with
+
+SETTLING_STEPS = 5
+
+
+class Writes(nn.Module):
+    """In-place ops, an outside tensor that is written later, a list of tensors and a custom Function."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, length):
+        device = self.layers[0].weight.device
+        with torch.no_grad():
+            table = torch.randn(8 * length, WIDTH, device=device)
+        x = torch.randn(4 * length, WIDTH, device=device)
+        for layer in self.layers:
+            y = layer(x).add_(table[length : 5 * length]).relu_()
+            y = torch.cat([y[:, :8].sin(), F.dropout(y[:, 8:], 0.2)], 1)
+            x = x + Opaque.apply(y * 2).tanh().exp()
+            with torch.no_grad():
+                table.mul_(0.5)
+        return x.square().mean()
+
+
+class Nested(Blocks):
+    """Regions inside regions, with a selective context on the outer ones."""
+
+    def __init__(self):
+        super().__init__(6, regions=True)
+
+    def pair(self, number, x):
+        x = Opaque.apply(self.block(number, x))
+        return checkpoint(self.block, number + 1, x) if self.regions else self.block(number + 1, x)
+
+    def forward(self, length):
+        def policy(context, op, *args, **kwargs):
+            saves = op is torch.ops.aten.native_layer_norm.default
+            return CheckpointPolicy.MUST_SAVE if saves and number == 4 else CheckpointPolicy.PREFER_RECOMPUTE
+
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        x = torch.randn(4 * length, WIDTH, device=self.ups[0].weight.device)
+        for number in (0, 2, 4):
+            x = (
+                checkpoint(self.pair, number, x, context_fn=contexts)
+                if self.regions
+                else self.pair(number, x)
+            )
+        return x.square().mean()
+
+
+class Case(NamedTuple):
+    build: type
+    #: Of the saved bytes.
+    share: float
+    disk: str | int = 0
+    policy: CheckpointPolicy | None = None
+    autocast: bool = False
+
+    def step(self, model, length=16):
+        with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=self.autocast):
+            loss = model(length)
+        loss.backward()
+
+    @contextlib.contextmanager
+    def settled(self, device):
+        """A model, and a scheduler whose next step is native."""
+        model = self.build().to(device)
+        regions, model.regions = getattr(model, "regions", False), False
+        budget = int(self.share * saved_bytes(model, self.step))
+        model.regions = regions
+        policy = self.policy and always(self.policy)
+        with contextlib.closing(scheduler_with(budget, disk=self.disk, policy=policy)) as scheduler:
+            for _ in range(SETTLING_STEPS):
+                outcome(model, self.step, scheduler)
+            yield model, scheduler
+
+
+def assert_step_is_exact(model, step, scheduler, seed=1):
+    assert_identical(
+        outcome(model, step, scheduler, seed), outcome(model, step, contextlib.nullcontext(), seed)
+    )
+    report = scheduler.report()
+    assert report.peak_activation_bytes <= scheduler.budget.activations
+    return report
+
+
+CASES = {
+    "roomy": Case(functools.partial(Decoder, 1), 4),
+    "decoder": Case(functools.partial(Decoder, 2), 0.5),
+    "autocast": Case(functools.partial(Decoder, 2), 0.9, autocast=True),
+    "encoder-decoder": Case(EncoderDecoder, 0.6),
+    "convnet": Case(ConvNet, 0.7),
+    "writes": Case(Writes, 0.95),
+    "disk": Case(functools.partial(Stack, 6), 0.5, "64MiB", CheckpointPolicy.PREFER_CPU_OFFLOAD),
+    "writes and disk": Case(Writes, 0.4, "64MiB"),
+    "policy": Case(functools.partial(Blocks, 2), 4, policy=CheckpointPolicy.PREFER_RECOMPUTE),
+    "regions": Case(functools.partial(Blocks, 4, regions=True), 0.6),
+    "nested regions": Case(Nested, 4, policy=CheckpointPolicy.PREFER_RECOMPUTE),
+}

@@ -1,0 +1,333 @@
+"""The first use builds the library, and nothing that goes wrong with that stops the training.
+
+Each rank is a process of its own. Its compiler is a script that copies the library that the suite has built.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import filelock
+import pytest
+import torch
+
+from recomputed._native import build
+from tests.models import Stack, train
+from tests.scheduler.leftovers import assert_clean
+from tests.support import assert_exact, scheduler_with
+
+ROOT = Path(__file__).parents[2]
+PROGRESS = f"recomputed: building its native path for torch {torch.__version__}, once\n"
+HANG_SECONDS = 120
+
+# The server has imported torch, which takes seconds, and has not loaded the library.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+
+
+class Result(NamedTuple):
+    path: str
+    warnings: list[str]
+    printed: str
+
+
+BUILT, CACHED = Result("native", [], PROGRESS), Result("native", [], "")
+
+
+def run_rank(environment, output, parent, prepare):
+    """Trains for long enough to go native, and compares every step with the plain one."""
+    os.environ.update(environment)
+    with open(output, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prepare:
+        prepare(parent)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        # The second scheduler has nothing more to warn of.
+        for _ in range(2):
+            path = assert_exact(Stack(2), train(16), scheduler_with(), steps=3).path
+    parent.send((path, [str(warning.message) for warning in caught]))
+
+
+def announce_the_lock(parent):
+    make_lock = filelock.FileLock
+
+    def announce(path):
+        parent.send("found no library")
+        return make_lock(path)
+
+    filelock.FileLock = announce
+
+
+def lose_file_locks(parent):
+    filelock.FileLock = mock.Mock(side_effect=NotImplementedError("no flock"))
+
+
+def obey_permissions(parent):
+    """root writes in a read-only directory, until it gives up its capabilities."""
+    if os.geteuid() == 0:
+        header, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(header, nothing) == 0
+
+
+class Rank:
+    def __init__(self, environment, output, prepare):
+        self.output = output
+        self.pipe, theirs = PROCESSES.Pipe(duplex=False)
+        self.process = PROCESSES.Process(target=run_rank, args=(environment, output, theirs, prepare))
+        with theirs:
+            self.process.start()
+
+    def receive(self):
+        assert self.pipe.poll(HANG_SECONDS), "the rank hangs"
+        with contextlib.suppress(EOFError):
+            return self.pipe.recv()
+        self.process.join()
+        pytest.fail(f"the rank ended with status {self.process.exitcode}\n{self.output.read_text()}")
+
+    def result(self):
+        path, caught = self.receive()
+        self.process.join()
+        assert self.process.exitcode == 0
+        return Result(path, caught, self.output.read_text())
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class Machine:
+    """An empty cache, and a compiler that works."""
+
+    def __init__(self, folder, cleanup):
+        self.folder, self.cleanup = folder, cleanup
+        self.cache, self.compiler, self.calls = folder / "cache", folder / "c++", folder / "calls"
+        self.calls.touch()
+        self.ranks = 0
+        self.set_compiler('cp "$library" "$output"')
+
+    def set_compiler(self, commands):
+        # Replaced and not overwritten, since a shell may still be reading the old one.
+        self.compiler.unlink(missing_ok=True)
+        self.compiler.write_text(
+            f"#!/bin/sh\ncd {shlex.quote(str(self.folder))}\nlibrary={shlex.quote(build.load().__file__)}\n"
+            f'echo "$@" >> calls\nwhile [ "$1" != -o ]; do shift; done\noutput=$2\n{commands}\n'
+        )
+        self.compiler.chmod(0o755)
+
+    @contextlib.contextmanager
+    def rank_held_in_the_compiler(self):
+        """Half of the library is written, and the compiler goes on when the block ends."""
+        os.mkfifo(self.folder / "gate")
+        self.set_compiler('head -c 50000 "$library" > "$output"; cat gate; cp "$library" "$output"')
+        rank = self.start()
+        # Opening waits for the compiler to read, and closing ends its read.
+        with open(self.folder / "gate", "w"):
+            self.set_compiler('cp "$library" "$output"')
+            yield rank
+
+    def start(self, prepare=None, **environment):
+        defaults = {
+            "RECOMPUTED_CACHE_DIR": str(self.cache),
+            "CXX": str(self.compiler),
+            "RECOMPUTED_NATIVE": "",
+        }
+        self.ranks += 1
+        rank = Rank(defaults | environment, self.folder / f"output-{self.ranks}", prepare)
+        self.cleanup.callback(rank.kill)
+        return rank
+
+    def run(self, prepare=None, **environment):
+        return self.start(prepare, **environment).result()
+
+    def builds(self):
+        return self.calls.read_text().splitlines()
+
+    def library(self):
+        """It is all that a build leaves, but for the lock."""
+        (library,) = (path for path in self.cache.glob("*/*") if path.name != "lock")
+        return library
+
+    def make_cache_read_only(self):
+        for path in (self.cache, *self.cache.rglob("*")):
+            self.cleanup.callback(path.chmod, 0o755)
+            path.chmod(0o555)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        yield Machine(tmp_path, cleanup)
+
+
+def only_warning(result):
+    assert result.path == "python"
+    (warning,) = result.warnings
+    assert "RECOMPUTED_NATIVE=0 silences this" in warning
+    return warning
+
+
+def test_the_first_use_prints_one_line_and_later_ones_need_no_compiler(machine):
+    assert machine.run() == BUILT
+    machine.compiler.unlink()
+    assert machine.run() == CACHED
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [
+        ("", "There is no compiler 'c++'"),
+        ("g++-99 -m64", "There is no compiler 'g++-99'"),
+        ('"g++', "is not a command"),
+    ],
+)
+def test_no_compiler(machine, compiler, cause):
+    result = machine.run(CXX=compiler, PATH=str(machine.folder / "empty"))
+    warning = only_warning(result)
+    assert cause in warning and "Install a C++20 compiler" in warning
+    assert result.printed == ""
+
+
+def test_a_compiler_that_does_not_start(machine):
+    machine.compiler.write_text("#!/no/such/shell\n")
+    warning = only_warning(machine.run())
+    assert "does not start" in warning and "name a compiler in CXX" in warning
+
+
+def test_cxx_may_have_options_or_spaces(machine):
+    assert machine.run(CXX="~/c++ -m64", HOME=str(machine.folder)) == BUILT
+    assert machine.builds()[0].startswith("-m64 ")
+    shutil.rmtree(machine.cache)
+    assert machine.run(CXX=str(machine.compiler.rename(machine.folder / "my c++"))) == BUILT
+
+
+@pytest.mark.parametrize(
+    ("commands", "cause"),
+    [
+        (
+            "printf 'In file included from error.h\\na.h:1: fatal error: no Python.h\\nStop.\\n' >&2; exit 1",
+            "a.h:1: fatal error: no Python.h",
+        ),
+        ("printf 'Fehler \\377\\n\\n' >&2; exit 1", "Fehler \ufffd"),
+        ('head -c 50000 "$library" > "$output"; kill -9 $$', "the compiler ended with status -9"),
+    ],
+    ids=["error", "not utf-8", "killed"],
+)
+def test_a_failed_build_is_explained_and_the_next_run_tries_again(machine, commands, cause):
+    machine.set_compiler(commands)
+    warning = only_warning(machine.run())
+    (log,) = machine.cache.glob("*/build.log")
+    assert f"The build failed: {cause}\nInstall a C++20 compiler and Python's headers" in warning
+    assert str(log) in warning and "module.cpp" in log.read_text(encoding="utf-8")
+    assert len(machine.builds()) == 1
+    machine.set_compiler('cp "$library" "$output"')
+    assert machine.run() == BUILT
+
+
+def test_ranks_that_start_together_build_once(machine):
+    with machine.rank_held_in_the_compiler() as first:
+        others = [machine.start(announce_the_lock) for _ in range(2)]
+        assert [rank.receive() for rank in others] == ["found no library"] * 2
+    assert [rank.result() for rank in (first, *others)] == [BUILT, CACHED, CACHED]
+    assert len(machine.builds()) == 1
+
+
+def test_a_killed_build_neither_hangs_nor_corrupts_the_next(machine):
+    with machine.rank_held_in_the_compiler() as killed:
+        waiting = machine.start(announce_the_lock)
+        assert waiting.receive() == "found no library"
+        killed.kill()
+        assert killed.process.exitcode == -signal.SIGKILL
+        # The first compiler has outlived its rank.
+        assert waiting.result() == BUILT
+    assert machine.run() == CACHED
+    assert machine.library().read_bytes() == Path(build.load().__file__).read_bytes()
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_truncated_library_is_built_again(machine, share):
+    assert machine.run() == BUILT
+    whole = machine.library().read_bytes()
+    os.truncate(machine.library(), int(share * len(whole)))
+    assert machine.run() == BUILT
+    assert machine.library().read_bytes() == whole
+
+
+def test_a_library_that_does_not_load_says_what_to_delete(machine):
+    machine.set_compiler('echo "for another system" > "$output"')
+    warning = only_warning(machine.run())
+    assert f"Delete {machine.library().parent} " in warning
+    machine.set_compiler('cp "$library" "$output"')
+    assert only_warning(machine.run()) == warning
+    shutil.rmtree(machine.library().parent)
+    assert machine.run() == BUILT
+
+
+def test_a_read_only_cache_that_is_empty_names_the_setting(machine):
+    machine.cache.mkdir()
+    machine.make_cache_read_only()
+    warning = only_warning(machine.run(obey_permissions))
+    assert "Permission denied" in warning and "Set RECOMPUTED_CACHE_DIR" in warning
+    assert "compiler" not in warning
+
+
+def test_a_read_only_cache_that_has_the_library_is_used(machine):
+    assert machine.run() == BUILT
+    machine.make_cache_read_only()
+    assert machine.run(obey_permissions) == CACHED
+
+
+def test_a_file_system_without_locks_names_the_setting(machine):
+    assert "Set RECOMPUTED_CACHE_DIR" in only_warning(machine.run(lose_file_locks))
+
+
+def test_switched_off_it_builds_nothing_and_says_nothing(machine):
+    assert machine.run(RECOMPUTED_NATIVE="0") == Result("python", [], "")
+    assert not machine.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "settings"),
+    [
+        ("native", ["", "1", "true", "True", "ON", " yes "]),
+        ("python", ["0", "false", "False", "OFF", "no\r"]),
+    ],
+)
+def test_the_switch_as_people_type_it(monkeypatch, path, settings):
+    for setting in settings:
+        monkeypatch.setenv("RECOMPUTED_NATIVE", setting)
+        assert assert_exact(Stack(2), train(16), scheduler_with(), steps=3).path == path, setting
+
+
+def test_a_switch_that_is_neither_on_nor_off_raises(monkeypatch):
+    monkeypatch.setenv("RECOMPUTED_NATIVE", "Flase")
+    scheduler = scheduler_with()
+    with pytest.raises(ValueError, match="RECOMPUTED_NATIVE='Flase' is neither on nor off"):
+        assert_exact(Stack(2), train(16), scheduler)
+    assert_clean(scheduler)
+
+
+def test_the_wheel_has_the_sources(tmp_path):
+    for package in ("recomputed", "offload"):
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-c", "from setuptools.build_meta import build_wheel; build_wheel('dist')"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {Path(name).name for name in archive.namelist() if name.startswith("recomputed/_native/")}
+    assert "module.cpp" in shipped
+    assert shipped == {path.name for path in (ROOT / "recomputed/_native").iterdir() if path.is_file()}
