@@ -29,6 +29,7 @@ from recomputed._checkpoint.state import create_recompute_contexts, get_recomput
 from recomputed._errors import BudgetError
 from recomputed._estimate.estimate import estimate
 from recomputed._estimate.result import Estimate
+from recomputed._exclusion import never_recompute
 from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
@@ -60,6 +61,7 @@ __all__ = [
     "get_device_states",
     "get_recompute_state",
     "is_recomputing",
+    "never_recompute",
     "noop_context_fn",
     "recompute_handle",
     "recompute_handle_collector_ctx",

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from recomputed._async_backward import run_backward
 from recomputed._budget.budget import MemoryBudget
+from recomputed._checkpoint.automatic import AutomaticRegions
 from recomputed._compat.selftest import check_torch
 from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
@@ -52,6 +53,7 @@ class RecomputeScheduler:
         self._budget = budget if isinstance(budget, MemoryBudget) else MemoryBudget(total=budget)
         self._steps = Steps(self._budget, policy, side_stream=side_stream)
         self._policy, self._side_stream = policy, side_stream
+        self._regions = AutomaticRegions()
         self._block: Block | None = None
         self._entering = threading.Lock()
         self._replay_worker = Worker("recomputed-replay")
@@ -87,11 +89,12 @@ class RecomputeScheduler:
                     raise RuntimeError(
                         "This RecomputeScheduler is in use by another thread or task. Give each its own."
                     )
-                self._block, self._steps.last = block, None
+                self._block, self._steps.last, last = block, None, self._steps.last
             hooks.open_block(block)
+            self._regions.begin_block(block, last)
         except BaseException:
-            block.is_open = False
             hooks.close_block(block)
+            block.end(None)
             raise
         return self
 

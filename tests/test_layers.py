@@ -32,7 +32,7 @@ LAYERS = [
     ["_step"],
     ["_checkpoint"],
     ["_report"],
-    ["_async_backward"],
+    ["_async_backward", "_exclusion"],
     ["_scheduler"],
     ["_estimate"],
     ["__init__"],

@@ -17,13 +17,14 @@ from torch.utils.checkpoint import CheckpointError, noop_context_fn
 from recomputed import _compat
 from recomputed._checkpoint.captures import Captures
 from recomputed._checkpoint.debug import OpLog
-from recomputed._checkpoint.environment import Environment, initialized_accelerator
 from recomputed._checkpoint.inputs import Arguments
 from recomputed._checkpoint.modules import ModuleStates
 from recomputed._checkpoint.originals import Loans
 from recomputed._checkpoint.sessions import Active, begin_replay_context
 from recomputed._checkpoint.state import create_recompute_contexts
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._memory.packed import Kept, Packed, check_version, unpack
+from recomputed._record.environment import Environment, initialized_accelerator
 
 ContextFn = Callable[
     [], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]
@@ -81,7 +82,9 @@ class Call:
         leaves: list[Any],
         options: Options,
         users_hooks: _compat.Hooks | None,
+        code: OpaqueCode | None = None,
     ) -> None:
+        self.code = code
         outer = surroundings.get()
         self._function = function
         self._arguments = arguments

@@ -18,7 +18,7 @@ from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.packed import Kept, Packed
 from recomputed._memory.restore import restore_ahead
 from recomputed._memory.values import ABSENT, HELD, Value
-from recomputed._record.functions import take_announcement
+from recomputed._record.announcements import take_announcement
 from recomputed._step.identity import Constant
 from recomputed._step.saved import Taken
 from recomputed._step.step import Step
@@ -79,8 +79,7 @@ class ScheduledRegion(Region):
     @_compat.never_compiled
     @_compat.not_users_hook
     def pack(self, tensor: torch.Tensor) -> Packed:  # type: ignore[override]
-        if take_announcement(tensor) is not None:
-            self._step.note_function(tensor)
+        take_announcement(tensor)
         slot = super().pack(tensor)
         slot.saved = self._step.pack(tensor, None, len(self._slots) - 1)
         packed: Packed = slot

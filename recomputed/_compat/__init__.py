@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import operator
 import sys
@@ -80,6 +81,15 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return known
 
 
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    """Like `is_ordinary`, but a subclass that leaves dispatch alone counts too, such as a 4-bit weight."""
+    if type(tensor) is torch.Tensor:
+        return is_ordinary(tensor)
+    with no_function_modes():
+        is_odd = _C._dispatch_keys(tensor).raw_repr() & ODD_KEYS.raw_repr()
+        return not (is_odd or tensor.is_nested or tensor.is_meta) and tensor.layout is torch.strided
+
+
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     with no_function_modes():
         return tensor.untyped_storage() if _C._has_storage(tensor) else None
@@ -130,6 +140,12 @@ def observed() -> contextlib.AbstractContextManager[None]:
     return _C._ForceDispatchKeyGuard(keys, _AUTOCAST_KEYS)  # type: ignore[no-any-return]
 
 
+def below_modes(op: Any, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """The op's kernel for these tensors. Dispatch modes do not see this call, but see those that it makes."""
+    keys = functools.reduce(operator.or_, map(_C._dispatch_keys, tensors))
+    return functools.partial(op.redispatch, keys & _C._dispatch_keyset_full_after(_Key.Python))
+
+
 def detach_below_autograd(tensor: torch.Tensor) -> torch.Tensor:
     """Inside a dispatch mode, a plain `detach` gets a version counter of its own (torch 2.11 to 2.16)."""
     with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
@@ -164,6 +180,18 @@ def never_compiled(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def not_compiled_itself(function: _F) -> _F:
+    """Keep Dynamo out of `function`, and leave what it calls as that would be without it."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+#: Truthy where Dynamo would compile the next Python function to be called.
+dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
@@ -251,6 +279,37 @@ def packed_by(context: Any) -> list[Any]:
     return [saved.data for saved in context._raw_saved_tensors]
 
 
+def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
+    """A `ctx` for a Function's `forward`, which belongs to no graph."""
+    context = function._backward_cls()
+    context.needs_input_grad = needs_input_grad
+    return context
+
+
+@contextlib.contextmanager
+def like_function_forward() -> Iterator[None]:
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        yield
+
+
+def is_torchs_own(function: type) -> bool:
+    """Not counting those that torch makes for a custom op or a compiled graph."""
+    module = function.__module__
+    return module.startswith("torch.") and not module.startswith(("torch._library.", "torch._functorch."))
+
+
+def without_modes(function: type, argument: Any) -> Any:
+    """A custom op's Function is told which dispatch keys were on, and a second call has no recorder's key."""
+    if function.__module__ == "torch._library.autograd" and dataclasses.is_dataclass(argument):
+        keys = argument.keyset.remove(_Key.Python)  # type: ignore[union-attr]
+        return dataclasses.replace(argument, keyset=keys)  # type: ignore[type-var]
+    return argument
+
+
+def is_compiled_graph(function: type) -> bool:
+    return function.__name__ == "CompiledFunction" and function.__module__.startswith("torch._functorch.")
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward succeeds. If it fails, `callback` is just dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -317,9 +376,19 @@ def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+class ModuleWrapper(functools.partial):  # type: ignore[type-arg]
+    """What `patches.around_module_call` puts on a module."""
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def is_compiled_module(module: torch.nn.Module) -> bool:
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    return module._compiled_call_impl is not None or (
+    frames, call = sys.modules.get("torch._dynamo.eval_frame"), module._compiled_call_impl
+    while isinstance(call, ModuleWrapper):
+        call = call.args[0]
+    return (call is not None and is_compiled_function(call)) or (
         frames is not None and isinstance(module, frames.OptimizedModule)
     )
 

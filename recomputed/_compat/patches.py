@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from recomputed import _compat
+
 #: Puts a patch in place, and returns what takes it out again. That says whether it could.
 _Install = Callable[[], Callable[[], bool]]
 
@@ -58,14 +60,16 @@ def around_function(owner: object, name: str, around: Callable[..., Any]) -> Pat
     """Have `owner.name(...)` call `around(function, ...)`."""
 
     def install() -> Callable[[], bool]:
-        inner = getattr(owner, name)
+        inner, is_own = getattr(owner, name), name in vars(owner)
         outer = functools.update_wrapper(_Method(around, inner), inner)
 
         def remove() -> bool:
             # If someone has wrapped it in turn, ours stays beneath theirs.
             is_outermost = getattr(owner, name) is outer
-            if is_outermost:
+            if is_outermost and is_own:
                 setattr(owner, name, inner)
+            elif is_outermost:
+                delattr(owner, name)
             return is_outermost
 
         setattr(owner, name, outer)
@@ -84,6 +88,49 @@ def around_backward(around: Callable[..., Any]) -> Patch:
     return around_function(torch.autograd, "_engine_run_backward", around)
 
 
+class _Applying(threading.local):
+    function: type | None = None
+    is_recorded = False
+
+
+def around_forward(around: Callable[..., Any]) -> Patch:
+    """Have `Function.apply` call `around(function, forward, is_recorded, ...)` in place of `forward(...)`.
+
+    `apply` itself cannot be wrapped: programs bind it early, and from torch 2.16 it is written in C. But it
+    looks up the class of its context under the caller's grad mode, and then `forward` with autograd off
+    (torch 2.11 to 2.16). Anyone else who looks up `forward` gets the real one.
+    """
+    owner: Any = torch.autograd.function.FunctionMeta
+    applying = _Applying()
+
+    @_compat.never_compiled
+    def look_up(function: type, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        if name == "_backward_cls":
+            applying.function = function
+            applying.is_recorded = torch.is_grad_enabled() and _compat.forward_ad_enabled()
+        elif name == "forward" and applying.function is function and not _compat.forward_ad_enabled():
+            applying.function = None
+            return functools.partial(around, function, found, applying.is_recorded)
+        return found
+
+    def remove() -> bool:
+        if "__getattribute__" in vars(owner):
+            del owner.__getattribute__
+        return True
+
+    def install() -> Callable[[], bool]:
+        owner.__getattribute__ = look_up
+        return remove
+
+    return Patch(install)
+
+
+def around_cross_entropy(around: Callable[..., Any]) -> Patch:
+    """Wrap what `F.cross_entropy` calls in turn, since programs import that function by name."""
+    return around_function(torch._C._nn, "cross_entropy_loss", around)
+
+
 def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:
     """Have a custom Function's `ctx.saved_tensors` give `around(read, ctx)`."""
     owner: Any = torch.autograd.function.BackwardCFunction
@@ -95,6 +142,29 @@ def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:
 
     def install() -> Callable[[], bool]:
         owner.saved_tensors = property(functools.partial(around, inherited.__get__))
+        return remove
+
+    return Patch(install)
+
+
+def around_module_call(module: torch.nn.Module, around: Callable[..., Any]) -> Patch:
+    """Have `module(...)` call `around(call, ...)`, where `call` runs its hooks and its `forward`.
+
+    It takes the place that `Module.compile` uses, which is left out when a module is copied or pickled.
+    """
+
+    def install() -> Callable[[], bool]:
+        before = module._compiled_call_impl
+        outer = module._compiled_call_impl = _compat.ModuleWrapper(around, before or module._call_impl)
+
+        def remove() -> bool:
+            layer: Any = module._compiled_call_impl
+            if layer is outer and before is None:
+                del module._compiled_call_impl
+            elif layer is outer:
+                module._compiled_call_impl = before
+            return True
+
         return remove
 
     return Patch(install)

@@ -59,6 +59,7 @@ def _faults() -> str:
         "a storage's use count": _counts_owners,
         "a tensor's version counter": _counts_writes,
         "torch.autograd._engine_run_backward": _wraps_backward,
+        "torch.autograd.Function.apply": _wraps_forward,
         **{f"torch._C.{name}": functools.partial(_follows, *pair) for name, pair in settings.PRIVATE.items()},
     }
     found: list[str] = []
@@ -156,6 +157,27 @@ def _wraps_backward() -> bool:
     thread, leaf = threading.current_thread(), _new_tensor().requires_grad_()
     with patches.around_backward(around).applied():
         return reaches(torch.Tensor.backward) and reaches(lambda loss: torch.autograd.grad(loss, leaf))
+
+
+def _wraps_forward() -> bool:
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor
+
+    def around(
+        function: type, forward: Callable[..., Any], is_recorded: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if function is Identity:
+            seen.append(is_recorded)
+        return forward(*args, **kwargs)
+
+    seen: list[bool] = []
+    with patches.around_forward(around).applied():
+        for is_recorded in (True, False):
+            with torch.set_grad_enabled(is_recorded):
+                Identity.apply(_new_tensor())
+    return seen == [True, False]
 
 
 def _finds_sharded_parameters() -> bool:

@@ -68,6 +68,8 @@ class LayerWrapping(Method):
             for layer, wrapper in self.wrappers(workload).items()
         }
 
+        own = {layer: vars(layer)["forward"] for layer in wrapped if "forward" in vars(layer)}
+
         def step() -> Tensor:
             for layer, forward in wrapped.items():
                 vars(layer)["forward"] = forward
@@ -76,6 +78,8 @@ class LayerWrapping(Method):
             finally:
                 for layer in wrapped:
                     del vars(layer)["forward"]
+                for layer, compiled in own.items():
+                    vars(layer)["forward"] = compiled
 
         yield Runner(step)
 

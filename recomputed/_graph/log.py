@@ -8,6 +8,7 @@ import dataclasses
 import operator
 from typing import Any
 
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import ROW_LENGTH, Action, Row
 
 # A block may hold a whole training loop, and its log must not grow for ever.
@@ -59,6 +60,15 @@ class ValueInfo:
     is_weight_copy: bool = False
     #: Whether it descends, through unsaved values only, from an unsaved value that was read twice.
     on_trunk: bool = False
+    #: How many such values lie behind it, back to one that is held.
+    trunk_length: int = 0
+    is_in_region: bool = False
+    #: Whether recipes have read it while the program still held it.
+    was_lent: bool = False
+    #: The opaque code that last had it.
+    opaque: OpaqueCode | None = None
+    #: What the results of one call of a Function have in common.
+    call: int = 0
     module: str = ""
     scope: str | None = None
 
@@ -77,6 +87,7 @@ class Log:
         #: For each value, the index of its info. A value that is cut off from its past keeps its info.
         self.info_of_value = array.array("q")
         self.info_count = self.storage_count = self.recipe_count = self.save_count = 0
+        self.has_lent_values = False
         self.is_open = True
         #: Why no later step can follow these rows.
         self.obstacle: str | None = None

@@ -11,6 +11,7 @@ import enum
 from enum import auto
 
 ROW_LENGTH = 5
+REGION_RECIPE, FUNCTION_RECIPE = -1, -2
 
 
 class Row(enum.IntEnum):
@@ -20,7 +21,9 @@ class Row(enum.IntEnum):
     PACK = auto()  # policy, position in the open region or -1, tensors
     UNPACK = auto()  # saved tensor, Context
     RELEASE = auto()  # saved tensor
-    FUNCTION = auto()  # 0, 0, tensors: a custom Function has these
+    FUNCTION = auto()  # 0, 0, tensors: a custom Function that is not recorded has these
+    ENTER_FUNCTION = auto()  # its code, 0, tensors
+    LEAVE_FUNCTION = auto()  # how many operands, whether it has an obstacle, tensors: arguments and results
     HINT = auto()  # policy, 0, tensors: a selective context's answer
     ENTER_REGION = auto()  # position in the region around it or -1, 0, tensors
     EXIT_REGION = auto()  # whether it has raised
@@ -43,7 +46,7 @@ class Row(enum.IntEnum):
     SNAPSHOT = auto()  # s, t, v, whether of the whole storage
     FORGET_SNAPSHOT = auto()  # s
     OPERAND = auto()  # t, v, Source, the snapshot whose bytes a Source.SPAN covers
-    RECIPE = auto()  # n, op or -1 for a region, its info
+    RECIPE = auto()  # n, op or REGION_RECIPE or FUNCTION_RECIPE, its info
     MADE_BY = auto()  # v, n or -1, position, the position at which a region has finished it
     REGION_NOTE = auto()  # depth, s, RegionNote, position
     ASK_POLICY = auto()  # v, the answer
@@ -51,6 +54,8 @@ class Row(enum.IntEnum):
     SAVE = auto()  # s
     SHARE = auto()  # s, t
     ANCHOR = auto()  # v, whether it is one
+    LEND = auto()  # v
+    COPY_PART = auto()  # v, the lent value that it is a part of
     WAIT = auto()  # for the side stream's fence of this many fences ago
     RESERVE = auto()  # the bytes that autocast's weight copies take from the budget
 
@@ -58,6 +63,7 @@ class Row(enum.IntEnum):
     SEAL = auto()  # v, Unchanged: the program has let go of it
     SWEEP = auto()  # It has let go of no other.
     HOLD = auto()  # v
+    CHECKSUM = auto()  # v
     FREE = auto()  # v
     FATE = auto()  # v, Action
     PIN_WEIGHT = auto()  # v, whether a replay needs it
@@ -72,6 +78,7 @@ class Row(enum.IntEnum):
     ROOM = auto()  # n
     TAKE = auto()  # v, whether the replay gets its storage, and not a copy
     REPLAY = auto()  # n, for a region the last position that is needed
+    COMPARE = auto()  # v, position: with its checksum
     DELIVER = auto()  # v, position
     REPLAYED = auto()
     HAND_OUT = auto()  # whether as a copy
@@ -89,6 +96,13 @@ class Context(enum.IntFlag):
     IN_NODE = auto()
     IN_CUSTOM_NODE = auto()
     KEEPS_GRAPH = auto()
+    # Where an op stands, if not in the program's ordinary code.
+    #: In a Function that is made of ops alone.
+    IN_PLAIN_FUNCTION = auto()
+    #: In a Function that has kernels. Its ops get no recipes.
+    IN_OPAQUE_FUNCTION = auto()
+    #: In what is excluded, or in a Function that autograd does not record.
+    IN_UNRECORDED_CODE = auto()
 
 
 class Trait(enum.IntFlag):
@@ -103,7 +117,7 @@ class Trait(enum.IntFlag):
     LEAF = auto()
     VIEW = auto()
     RESIZABLE = auto()
-    #: Its version is not the one that its storage was last seen at.
+    #: Its version is past the one that its storage was last seen at.
     WRITTEN = auto()
     #: It is the target of an op that overwrites it, and has each byte of its storage exactly once.
     COVERS = auto()

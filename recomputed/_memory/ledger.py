@@ -26,7 +26,7 @@ from recomputed._memory.policies import check_policy
 from recomputed._memory.shortage import Shortage
 from recomputed._memory.slices import Spread, pack_slice, slice_of
 from recomputed._memory.table import Table
-from recomputed._memory.values import HELD, SHARED, TrackedStorage, Value
+from recomputed._memory.values import ABSENT, HELD, SHARED, TrackedStorage, Value
 from recomputed._memory.verify import Verifier
 from recomputed._memory.victims import Way
 from recomputed._plan.advice import Advice
@@ -43,6 +43,8 @@ _EARLY_SHARE = 0.7
 # On a CPU each wake-up of the transfer thread takes a core from the kernels, so transfers go in batches.
 _BATCH_SECONDS = 0.01
 _BATCH_SHARE = 1 / 3
+# Copies of inputs that are made just in case may take this share of the limit.
+_COPY_SHARE = 1 / 4
 _ACTIONS = {
     Policy.MUST_SAVE: KEEP,
     Policy.PREFER_SAVE: KEEP,
@@ -132,7 +134,7 @@ class Ledger:
             for value in list(table.shared):
                 if value.state is SHARED:
                     value.info.outlived_forward = True
-                    if value.recipe is not None or value.uses:
+                    if value.recipe is not None or (value.uses and not value.is_lent):
                         self._cut_off(value)
         shortage, self._shortage = self._shortage, None
         if shortage is not None:
@@ -146,14 +148,61 @@ class Ledger:
         return successor
 
     def copy_for_replays(self, value: Value) -> torch.UntypedStorage | None:
-        """A sealed value or a parameter is about to be written. Replays that need it have to have a copy."""
+        """A value that is on hand is about to be written. Replays that need it have to have a copy."""
         storage = value.storage
         if not value.claims or storage is None or (value.parcel is not None and value.transfer is None):
             return None
+        return self._copy(value, 0, value.nbytes, is_needed=True)
+
+    def copy_lent_value(self, value: Value) -> torch.UntypedStorage | None:
+        """The same for a lent value. What may yet be dropped gets a copy too, if that is small."""
+        had_parts = self.copy_parts(value)
+        is_cheap = value.anchored and not had_parts and value.nbytes <= self.limit.aim_bytes * _COPY_SHARE
+        if not (value.is_lent and value.is_as_recorded() and (value.claims or is_cheap)):
+            return None
+        value.info.held_from = self.table.stats.clock
+        return self._copy(value, 0, value.nbytes, is_needed=value.claims > 0)
+
+    def copy_parts(self, value: Value) -> bool:
+        """Free a lent value of the snapshots that have been put off. Return whether there were any."""
+        table, tracked = self.table, value.tracked
+        assert tracked is not None
+        parts, tracked.parts = tracked.parts or [], None
+        if not (parts and value.is_as_recorded()):
+            return False
+        table.lock([value], 1)
+        try:
+            for part, start in parts:
+                if part.recipe is not None and part.state is ABSENT and part.parcel is None:
+                    storage = self._copy(value, start, part.nbytes, is_needed=part.claims > 0)
+                    if storage is not None:
+                        table.hold_part(part, value, storage)
+                if part.recipe is not None:
+                    part.info.held_from, part.info.maker = table.stats.clock, None
+                    self.anchor(part)
+                    table.set_recipe(part, None)
+        finally:
+            table.lock([value], -1)
+        return True
+
+    def recall_lent_values(self) -> list[TrackedStorage]:
+        """Those that replays need, unless that is too much. A write to one that stays is an error."""
+        needed = [value.tracked for value in self.table.shared if value.is_lent and value.claims]
+        nbytes = 0
+        for tracked in filter(None, needed):
+            nbytes += sum(part.nbytes for part, _ in tracked.parts or ()) or tracked.value.nbytes
+        return list(filter(None, needed)) if nbytes <= self.limit.aim_bytes * _COPY_SHARE else []
+
+    def _copy(self, value: Value, start: int, nbytes: int, *, is_needed: bool) -> torch.UntypedStorage | None:
+        storage = value.storage
+        assert storage is not None
         self.table.lock([value], 1)
         try:
-            self.make_room(value.nbytes)
-            return self.retrying(lambda: copy_bytes(self.table.device, storage, 0, value.nbytes))
+            if is_needed:
+                self.make_room(nbytes)
+            elif not self.try_make_room(nbytes):
+                return None
+            return self.retrying(lambda: copy_bytes(self.table.device, storage, start, start + nbytes))
         finally:
             self.table.lock([value], -1)
 
@@ -175,6 +224,11 @@ class Ledger:
             self.count_weight_copy(value, -1)
         if not is_unchanged and (value := self._cut_off(value)).state is not SHARED:
             return
+        if value.is_lent and self.copy_parts(value):
+            table.unanchor_unused([value])
+            table.settle(value)
+            if value.state is not SHARED:
+                return
         table.seal(value)
         if value.info.held_from is None and not value.info.outlived_forward:
             value.info.held_from = table.stats.clock
@@ -185,7 +239,7 @@ class Ledger:
         if action is OFFLOAD or value.nbytes > self.room_bytes or self._was_pressed:
             if self._offload_slice(value):
                 return
-        elif not self._has_verified and 4 * self.limit.outlook.largest_bytes > self.room_bytes:
+        elif not self._has_verified and self._is_nearly_full(value):
             self._verify_while_there_is_room()
         assert value.storage is not None
         table.hold(value, value.storage)
@@ -413,11 +467,15 @@ class Ledger:
         if value.info.fate is KEEP:
             self.table.set_fate(value, action)
 
+    def _is_nearly_full(self, value: Value) -> bool:
+        replay_bytes = value.recipe.nbytes if value.recipe is not None else 0
+        return max(4 * self.limit.outlook.largest_bytes, 2 * replay_bytes) > self.room_bytes
+
     def _verify_while_there_is_room(self) -> None:
         self._has_verified = True
         if self.advice.actions() is None:
             for value in list(self.table.held):
-                if value.state is HELD and value.recipe is not None:
+                if value.state is HELD and value.recipe is not None and not value.info.must_stay:
                     self.verifier.allows(self.table, value, self.room_bytes)
 
     # Prices
@@ -447,19 +505,19 @@ class Ledger:
 
 
 def _relied_on(value: Value) -> int:
-    if value.recipe is None:
-        return Unchanged.CONTENT | Unchanged.OWNERSHIP if value.uses else 0
-    # A region's replay repeats what NumPy did.
-    return Unchanged.CONTENT if value.recipe.is_region else Unchanged.CONTENT | Unchanged.OWNERSHIP
+    if value.recipe is None and not value.uses:
+        return 0
+    return (
+        Unchanged.CONTENT
+        if value.may_meet_numpy or value.is_lent
+        else Unchanged.CONTENT | Unchanged.OWNERSHIP
+    )
 
 
 def _is_unchanged(value: Value, relied_on: int) -> bool:
     """Whether a shared storage is still what its recipe makes, and what other recipes have read."""
-    tracked, storage = value.tracked, value.storage
-    assert tracked is not None and tracked.witness is not None and storage is not None
-    if not relied_on:
-        return True
-    if _compat.version_of(tracked.witness) != tracked.version or storage.nbytes() != value.nbytes:
-        return False
+    assert value.storage is not None
     # Memory that NumPy has had cannot be resized.
-    return storage.resizable() or relied_on == Unchanged.CONTENT
+    return not relied_on or (
+        value.is_as_recorded() and (value.storage.resizable() or relied_on == Unchanged.CONTENT)
+    )

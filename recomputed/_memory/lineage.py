@@ -21,14 +21,19 @@ def missing_ancestry(value: Value, *, trust_claims: bool = False) -> list[Value]
             return None
         for parent in recipe.inputs:
             state = parent.state
-            if state is PARAMETER:
-                if parent.intact_weight() is None:
+            if state is PARAMETER or parent.is_lent:
+                if not parent.is_readable_in_place():
                     return None
             elif state <= SHARED and parent.parcel is None and parent not in seen:
                 seen.add(parent)
                 if not (trust_claims and parent.claiming):
                     missing.append(parent)
     return missing
+
+
+def reads_lent_value(value: Value) -> bool:
+    missing = missing_ancestry(value) if value.log.has_lent_values else None
+    return any(parent.is_lent for each in missing or () if each.recipe for parent in each.recipe.inputs)
 
 
 class Chain(NamedTuple):
@@ -63,7 +68,8 @@ class Chain(NamedTuple):
         live_bytes = peak = 0
         for i, (recipe, outputs) in enumerate(self.steps):
             for parent in recipe.inputs:
-                counts = parent.state is not PARAMETER and (with_sources or parent.state <= SHARED)
+                is_ours = parent.state is not PARAMETER and not parent.is_lent
+                counts = is_ours and (with_sources or parent.state <= SHARED)
                 if counts and parent not in live:
                     live.add(parent)
                     live_bytes += parent.nbytes

@@ -21,7 +21,7 @@ from recomputed._errors import BudgetError
 from recomputed._memory.ledger import Ledger
 from recomputed._memory.lineage import Chain, chain_to
 from recomputed._memory.restore import restore_ahead, start_reload
-from recomputed._memory.values import ABSENT, ARRIVING, PARAMETER, Value
+from recomputed._memory.values import ABSENT, ARRIVING, HELD, LEAVING, PARAMETER, Value
 
 _NEED, _PASS, _DONE = range(3)
 # The side stream has an allocator pool of its own, which keeps whatever it has once held.
@@ -132,12 +132,13 @@ def _is_dropped(value: Value) -> bool:
 def _suits_side_stream(chain: Chain) -> bool:
     for recipe, _ in chain.steps:
         # Its kernels may name the default stream, or share a workspace with those of backward.
-        if recipe.is_region:
+        if recipe.is_opaque:
             return False
         # An optimizer that runs inside backward would write the weight while the replay reads it.
         if any(v.weight and _compat.has_post_accumulate_hooks(v.weight.owner) for v in recipe.inputs):
             return False
-    return all(v.storage is not None and v.state is not ARRIVING for v in chain.sources())
+    # The program may free a lent value at any time, and the table would not hold it back.
+    return all(v.state in (HELD, LEAVING) for v in chain.sources())
 
 
 def _room_needed(chain: Chain) -> int:
@@ -160,7 +161,7 @@ def _with_ancestors(uses: Mapping[Value, tuple[float, float]]) -> dict[Value, tu
         assert value.recipe is not None
         due = spans[value][0]
         for parent in value.recipe.inputs:
-            if parent.state is not PARAMETER:
+            if parent.state is not PARAMETER and not parent.is_lent:
                 first, last = spans.get(parent, (due, due))
                 spans[parent] = (min(first, due), max(last, due))
     return spans

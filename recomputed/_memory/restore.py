@@ -9,7 +9,9 @@ from torch.utils.checkpoint import CheckpointError
 
 from offload import OffloadError
 from recomputed import _compat
+from recomputed._budget.sizes import format_bytes
 from recomputed._graph.log import Log
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import Row
 from recomputed._memory.geometry import copy_bytes
 from recomputed._memory.ledger import Ledger
@@ -113,7 +115,7 @@ class _Replay:
         self._log.add(kind, a, b)
 
     def read(self, value: Value) -> torch.UntypedStorage:
-        if value.state is PARAMETER and value.intact_weight() is None:
+        if (value.state is PARAMETER or value.is_lent) and not value.is_readable_in_place():
             raise _why_lost(self._ledger, value)
         return self._table.read(value)
 
@@ -135,11 +137,13 @@ class _Replay:
 
     def deliver(self, value: Value, storage: torch.UntypedStorage, position: int) -> None:
         if storage.nbytes() != value.nbytes:
+            if isinstance(value.info.label, OpaqueCode):
+                self._ledger.verifier.codes.exclude(value.info.label, "a replay made another size")
             raise CheckpointError(
                 f"A replay of {value.info.label} made {storage.nbytes()} bytes, and the forward made "
                 f"{value.nbytes}. Keep that tensor with a policy that returns MUST_SAVE."
             )
-        self._ledger.verifier.after_replay(self._table, value, storage)
+        self._ledger.verifier.after_replay(value, storage, position)
         if self._in_region:
             self._ledger.make_room(value.nbytes)
         self._table.hold_replayed(value, storage, position)
@@ -155,6 +159,14 @@ def _why_lost(ledger: Ledger, value: Value) -> Exception:
                 f"shape {tuple(current.weight.owner.shape)} that it was made from has been modified in place "
                 "or freed since the forward. Update parameters after backward, or do it inside the "
                 "scheduler's block and outside backward, where the old values are copied first."
+            )
+        if current.info.was_lent and not (current.is_as_recorded() if current.is_lent else current.on_hand):
+            return CheckpointError(
+                f"A saved result of {value.info.label} was dropped, and cannot be rebuilt: an input of "
+                f"{format_bytes(current.nbytes)} that it was made from has been modified in place since the "
+                "forward, out of the scheduler's sight. Write it after backward, or inside the scheduler's "
+                "block and outside backward, where the old values are copied first. Or pass the model a "
+                "clone."
             )
         if current.recipe is not None and not current.on_hand:
             unseen = [parent for parent in current.recipe.inputs if parent not in seen]

@@ -74,7 +74,7 @@ class Shortage:
         if floor is not None:
             cause, remedy = describe_floor(floor, infos, table)
             sentences += [f"The floor under activations is {format_bytes(floor.nbytes)}: {cause}.", remedy]
-        if self.is_in_compiled_graph:
+        if self.is_in_compiled_graph and not (floor and floor.whole_call):
             sentences.append("A compiled graph needs all its saved tensors at once: compile smaller parts.")
         sentences.append(_about_tiers(table, limit))
         return BudgetError(" ".join(filter(None, sentences)), advised)
@@ -104,7 +104,12 @@ def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[
         cause = f"the largest saved tensor, from {largest.label}" + _in_module([largest])
         if floor.nbytes > largest.nbytes:
             cause = f"rebuilding tensors such as {cause}"
-        if "log_softmax" in str(largest.label):
+        if floor.whole_call is not None:
+            return f"what {floor.whole_call.label} saves{_in_module([floor.whole_call])}", (
+                "Its backward needs all of that at once, so no tier lowers it. If it is a whole model, "
+                "compile each block on its own instead, as in `for block in model.layers: block.compile()`."
+            )
+        if "log_softmax" in str(largest.label) or largest.nbytes == table.stats.logit_bytes:
             return cause, (
                 "If these are a language model's logits, use a chunked loss such as "
                 "torch.nn.functional.linear_cross_entropy."
@@ -120,10 +125,11 @@ def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[
         remedies.append("larger tiers")
     else:
         remedies.append("a tier (host=, disk=)")
-    if not any(info.label is REGION for info in infos):
+    if not any(info.label is REGION and info.opaque is None for info in infos):
         remedies.append("a recomputed.checkpoint() region")
+    why = f" ({table.stats.obstacle})" if table.stats.obstacle else ""
     return (
-        "saved tensors that no recorded op can rebuild" + _in_module(floor.staying),
+        "saved tensors that no recorded op can rebuild" + _in_module(floor.staying) + why,
         f"To lower it, give those that no recorded op can rebuild {' or '.join(remedies)}.",
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 
 import torch
 
@@ -19,21 +18,17 @@ class Spread(Recipe):
     """Puts a packed slice back at its own offset and strides, in a storage that is otherwise unwritten."""
 
     def __init__(self, packed: Value, geometry: Geometry) -> None:
+        super().__init__()
         self.inputs = (packed,)
         self.info = ValueInfo(packed.info.index, "slice", 0)
         self._geometry = geometry
-
-    def add_output(self, value: Value, position: int, complete_at: int) -> None:
-        self.nbytes, self._output = value.nbytes, weakref.ref(value)
 
     def replay(self, workspace: Workspace) -> None:
         (packed,) = self.inputs
         target = self._geometry.on(storage := workspace.device.allocate(self.nbytes))
         source = _packed(self._geometry).on(workspace.read(packed))
         workspace.device.launch(torch.ops.aten.copy_.default, (target, source), {})
-        output = self._output()
-        assert output is not None
-        workspace.deliver(output, storage, 0)
+        self.deliver(workspace, [storage])
 
 
 def slice_of(value: Value) -> Geometry | None:

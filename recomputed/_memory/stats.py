@@ -45,6 +45,10 @@ class Stats:
         self.peak_bytes = 0
         #: The most that autocast's weight copies took, and the most that was held beyond the limit's aim.
         self.reserved_bytes = self.excess_bytes = 0
+        #: The size of the input of the last large cross-entropy.
+        self.logit_bytes = 0
+        #: Why some opaque code has last gone without a recipe.
+        self.obstacle: str | None = None
         self.evicted = False
         #: Whether the limit, rather than a policy, has made the ledger evict.
         self.was_limited = False

@@ -172,6 +172,14 @@ class Table:
         value.anchored = True
         value.log.add(Row.ANCHOR, value.index, True)
 
+    def lend(self, value: Value) -> None:
+        value.is_lent = value.info.was_lent = value.log.has_lent_values = True
+        value.log.add(Row.LEND, value.index)
+
+    def hold_part(self, part: Value, source: Value, storage: torch.UntypedStorage) -> None:
+        part.log.add(Row.COPY_PART, part.index, source.index)
+        self._count(part, HELD, storage)
+
     def unanchor_unused(self, values: list[Value]) -> None:
         for value in values:
             if value.anchored and not value.refs:
@@ -287,7 +295,7 @@ class Table:
     def read(self, value: Value) -> torch.UntypedStorage:
         """For work on the current stream, which may be the side stream."""
         storage = value.intact_weight() if value.state is PARAMETER else value.storage
-        assert storage is not None and value.state is not SHARED
+        assert storage is not None and (value.state is not SHARED or value.is_lent)
         if self.streams.fence is not None:
             value.read_by = self.streams.fence
         else:
@@ -299,6 +307,7 @@ class Table:
 
     def _unshare(self, value: Value) -> None:
         del self.shared[value]
+        value.is_lent = False
         if not value.saves:
             value.tracked = None
 

@@ -13,7 +13,8 @@ import dataclasses
 import enum
 import weakref
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
@@ -91,6 +92,8 @@ class Value:
     refs: int = 0
     #: Held although not saved, for as long as it has `refs`.
     anchored: bool = False
+    #: Recipes read it although it is `SHARED`. It is copied for them if the program is about to write it.
+    is_lent: bool = False
     #: Work in progress that needs it on the device now, and that will need it shortly.
     locks: int = 0
     awaited: int = 0
@@ -107,7 +110,22 @@ class Value:
     @property
     def on_hand(self) -> bool:
         """Whether its bytes are safe with us, on the device or in a tier."""
-        return self.state > SHARED or self.parcel is not None
+        return self.state > SHARED or self.parcel is not None or self.is_lent
+
+    @property
+    def may_meet_numpy(self) -> bool:
+        """Whether what NumPy has done with it is repeated by a replay, or else noticed by a checksum."""
+        return self.info.opaque is not None or (self.recipe is not None and self.recipe.is_region)
+
+    def is_as_recorded(self) -> bool:
+        """Whether a shared storage has had no write that the recorder has missed."""
+        tracked, storage = self.tracked, self.storage
+        assert tracked is not None and tracked.witness is not None and storage is not None
+        return _compat.version_of(tracked.witness) <= tracked.version and storage.nbytes() == self.nbytes
+
+    def is_readable_in_place(self) -> bool:
+        """For a weight or a lent value."""
+        return self.is_as_recorded() if self.is_lent else self.intact_weight() is not None
 
     def intact_weight(self) -> torch.UntypedStorage | None:
         """A weight's storage, unless it has been written or freed since recipes read it."""
@@ -130,9 +148,12 @@ class TrackedStorage:
     index: int
     storage: weakref.ref[torch.UntypedStorage]
     value: Value
-    #: The version that its value was last seen at.
+    #: The version that its value is at. That of an alias with a counter of its own, from `unsafe_chunk`,
+    #: lags.
     version: int
     snapshot: Snapshot | None = None
+    #: Snapshots of small parts of a lent value, which have yet to be copied out of it.
+    parts: list[Snapshot] | None = None
     #: An empty tensor that follows the storage's version counter.
     witness: torch.Tensor | None = None
     #: The geometry of its saved tensors, if they all have the same.
@@ -168,31 +189,46 @@ class Recipe(ABC):
     info: ValueInfo
     #: What a replay allocates at once.
     nbytes = 0
-    #: Whether it runs the user's code.
     is_region = False
+    #: Whether it runs code that the recorder cannot see into, which may use any stream and any state.
+    is_opaque = False
+
+    def __init__(self) -> None:
+        #: By position among the tensors that a replay makes.
+        self._outputs: dict[int, weakref.ref[Value]] = {}
+
+    def add_output(self, value: Value, position: int, complete_at: int) -> None:
+        self._outputs[position] = weakref.ref(value)
+        self.nbytes += value.nbytes
+
+    def outputs(self) -> dict[Value, int]:
+        """Those that still have this recipe, each with its first position."""
+        alive = ((reference(), position) for position, reference in reversed(self._outputs.items()))
+        return {value: position for value, position in alive if value is not None and value.recipe is self}
+
+    def deliver(self, workspace: Workspace, storages: Sequence[Any]) -> None:
+        for position, reference in self._outputs.items():
+            value = reference()
+            if value is not None and value.recipe is self and workspace.wants(value):
+                workspace.deliver(value, storages[position], position)
+
+    @abstractmethod
+    def replay(self, workspace: Workspace) -> None: ...
 
     @property
     def sets_global_random_state(self) -> bool:
         return False
 
-    @property
-    def fills_outputs(self) -> bool:
-        """Whether its outputs are known to have no uninitialised bytes."""
+    def fills(self, value: Value) -> bool:
+        """Whether this output, or else `view_of` it, should have no uninitialised bytes."""
         return False
 
-    @abstractmethod
-    def replay(self, workspace: Workspace) -> None: ...
-
-    @abstractmethod
-    def add_output(self, value: Value, position: int, complete_at: int) -> None: ...
+    def view_of(self, value: Value) -> Geometry | None:
+        return None
 
     def seconds_for(self, value: Value) -> float:
         return self.info.seconds
 
     def can_run_on_worker(self) -> bool:
         """Whether a replay leaves alone all the state that threads share."""
-        return not self.sets_global_random_state
-
-    def site(self) -> object:
-        """What recipes from the same place in the program have in common."""
-        return None
+        return not (self.is_opaque or self.sets_global_random_state)

@@ -1,10 +1,12 @@
-"""A net under op recipes: the first time that a result is dropped, its replay is compared with it.
+"""A net under recipes: what a replay makes is compared with what the forward had.
 
 It catches code that writes behind the dispatcher where nothing else gives it away. It can take a recipe
 away, and never grants one: a hidden update may be zero today and not tomorrow.
 
-With room, the replay comes before the drop, and a mismatch costs nothing. Without, a checksum is kept for the
-replay in backward, where a mismatch is an error.
+The first time that a result is dropped, it is replayed at once if there is room, and a mismatch costs
+nothing. Without room, a checksum is kept for the replay in backward, where a mismatch is an error. Once
+opaque code or a tensor of the program's is relied on, one look is not enough, and every drop leaves a
+checksum.
 
 A site is a place in the program. The layers of a loop share one, and only some of them may be written, so a
 match counts for that one visit. A mismatch counts for the whole site.
@@ -16,93 +18,210 @@ import contextlib
 import logging
 import warnings
 import weakref
+from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
+from offload import Device
 from recomputed import _compat
+from recomputed._graph.log import ValueInfo
+from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
 from recomputed._graph.rows import Row
+from recomputed._memory.checksums import Checksum, checksum, mismatches
 from recomputed._memory.geometry import Geometry, copy_bytes
-from recomputed._memory.lineage import Chain, chain_to
+from recomputed._memory.lineage import Chain, chain_to, reads_lent_value
 from recomputed._memory.stats import profiler_label
 from recomputed._memory.table import Table
-from recomputed._memory.values import ARRIVING, SHARED, Value
+from recomputed._memory.values import ARRIVING, HELD, SHARED, Value
 
 _log = logging.getLogger("recomputed")
 
 # Where each result is made from the one before, replaying them all takes the square of their number. So after
 # this many replays, and so many more for each of its ops, a step goes on with checksums.
 _FREE_REPLAYS, _REPLAYS_PER_OP = 256, 2
-# A checksum adds up this many columns apart, so that it changes when elements change places.
-_COLUMNS = 61
+# Opaque code returns seeds and counters that it has not filled, and keeping them costs nothing.
+_SCRAP_BYTES = 64
+
+
+class Expected(NamedTuple):
+    """What a dropped value has to come back as."""
+
+    checksum: Checksum
+    view: Geometry | None
+    #: Whether a replay is compared every time. A script then has rows for that.
+    is_lasting: bool
+
+
+class _Comparison(NamedTuple):
+    expected: Expected
+    actual: Checksum
+    info: ValueInfo
+    infos: list[ValueInfo]
+    #: What has been verified if they match.
+    visit: object
 
 
 class Verifier:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.codes = OpaqueCodes()
+        self.expected: weakref.WeakKeyDictionary[Value, Expected] = weakref.WeakKeyDictionary()
         self._matched: set[object] = set()
         self._refused: set[object] = set()
-        self._checksums: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
+        self._pending: list[_Comparison] = []
         self._replays = 0
 
     def begin_step(self) -> None:
         self._replays = 0
+        self._pending.clear()
+        self.codes.begin_step()
 
     def allows(self, table: Table, value: Value, room_bytes: int) -> bool:
         """Whether `value` may be dropped, as far as a replay can show now."""
-        assert value.recipe is not None
-        site = value.recipe.site()
-        if site is None or site in self._refused or _visit(value) in self._matched:
+        recipe, code = value.recipe, value.info.opaque
+        assert recipe is not None
+        site = _site(value.info, value.log.infos)
+        if recipe.is_region or site is None:
+            return True
+        if (recipe.is_opaque and value.nbytes <= _SCRAP_BYTES) or (
+            code is not None and code.exclusion is not None
+        ):
+            return False
+        if site in self._refused or _visit(value) in self._matched:
             return site not in self._refused
         # On the side stream, a check that stopped half way would leave reads that no fence records.
         is_affordable = self._replays <= _FREE_REPLAYS + _REPLAYS_PER_OP * value.log.recipe_count
         chain = chain_to(value) if is_affordable and table.streams.fence is None else None
         # The device may have less room than the budget.
         with contextlib.suppress(torch.OutOfMemoryError):
-            matches = chain and _replay_matches(table, value, chain, room_bytes)
-            if chain is not None and matches is not None:
-                self._replays += len(chain.steps)
-                self._conclude(value, matches)
+            verdicts = chain and _replay_matches(table, value, chain, room_bytes)
+            if chain is not None and verdicts is not None:
+                self._replays += sum(len(step.outputs()) for step, _ in chain.steps)
+                for each, matches in verdicts.items():
+                    if matches:
+                        self._matched.add(_visit(each))
+                    else:
+                        self._refuse(each.info, each.log.infos)
         return site not in self._refused
 
     def before_drop(self, table: Table, value: Value) -> None:
-        assert value.recipe is not None
-        if value.recipe.fills_outputs and _visit(value) not in self._matched:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                self._checksums[value] = _checksum(table, _original(table, value))
+        recipe = value.recipe
+        assert recipe is not None
+        if value in self.expected or not recipe.fills(value):
+            return
+        is_lasting = self.codes.is_relied_on or reads_lent_value(value)
+        if is_lasting or not (recipe.is_region or _visit(value) in self._matched):
+            view = recipe.view_of(value)
+            self.expected[value] = Expected(
+                checksum(self._device, _original(table, value), view), view, is_lasting
+            )
+            if is_lasting:
+                value.log.add(Row.CHECKSUM, value.index)
 
-    def after_replay(self, table: Table, value: Value, storage: torch.UntypedStorage) -> None:
-        expected = self._checksums.get(value) if self._checksums else None
+    def after_replay(self, value: Value, storage: torch.UntypedStorage, position: int) -> None:
+        expected = self.expected.get(value) if self.expected else None
         if expected is None:
             return
-        matches = _checksum(table, storage) == expected
-        self._conclude(value, matches)
-        if matches:
-            del self._checksums[value]
-            return
-        message = (
-            f"A replay of {value.info.label} gave other bytes than the forward had. Something may have "
-            "written that tensor or its inputs through a pointer: call such code from an autograd.Function. "
-            "Results from that place in the program are no longer recomputed, so run the step again."
-        )
-        if table.device.is_accelerator and not _compat.repeats_bits():
-            # It may be just a kernel that does not repeat itself, as with `cudnn.benchmark`.
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        else:
-            raise CheckpointError(message)
+        if expected.is_lasting:
+            value.log.add(Row.COMPARE, value.index, position)
+        if not self.compare(expected, storage, value.info, value.log.infos, _visit(value)):
+            self._report(value.info, value.log.infos, is_certain=True)
+        if not expected.is_lasting:
+            del self.expected[value]
 
-    def _conclude(self, value: Value, matches: bool) -> None:
-        assert value.recipe is not None
-        if matches:
-            self._matched.add(_visit(value))
+    def compare(
+        self,
+        expected: Expected,
+        storage: torch.UntypedStorage,
+        info: ValueInfo,
+        infos: list[ValueInfo],
+        visit: object = None,
+    ) -> bool:
+        """On an accelerator the answer is left to `finish`, as asking now would stall the host."""
+        actual = checksum(self._device, storage, expected.view)
+        if self._device.is_accelerator:
+            self._pending.append(_Comparison(expected, actual, info, infos, visit))
+        elif mismatches(self._device, [(expected.checksum, actual)]):
+            return False
         else:
-            self._refused.add(value.recipe.site())
-            _log.info("a replay of %s gave other bytes: its results are not recomputed", value.info.label)
+            self._matched.add(visit)
+        return True
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
+    def finish(self) -> None:
+        """Call it before backward returns, once the current stream has waited for all replays."""
+        pending, self._pending = self._pending, []
+        positions = mismatches(self._device, [(each.expected.checksum, each.actual) for each in pending])
+        self._matched.update(each.visit for i, each in enumerate(pending) if i not in positions)
+        if positions:
+            # Those that follow the first may only have been made from it.
+            first = pending[positions[0]]
+            is_certain = _compat.repeats_bits() or any(pending[i].expected.is_lasting for i in positions)
+            self._report(first.info, first.infos, is_certain=is_certain)
+
+    def _refuse(self, info: ValueInfo, infos: list[ValueInfo]) -> None:
+        self._refused.add(_site(info, infos))
+        self.codes.has_changed = True
+        _log.info("a replay of %s gave other bytes: its results are not recomputed", info.label)
+
+    def _report(self, info: ValueInfo, infos: list[ValueInfo], *, is_certain: bool) -> None:
+        self._refuse(info, infos)
+        suspects = _suspects(info, infos)
+        for code in suspects:
+            self.codes.exclude(code, "a replay gave other bytes than the forward had")
+        message = f"A replay of {info.label} gave other bytes than the forward had. "
+        if suspects:
+            names = " or ".join(map(str, suspects))
+            message += (
+                f"{names} does not repeat itself, or writes tensors that it does not own. What it makes is "
+                "no longer recomputed, so zero the gradients and run the step again. To have that from the "
+                "start, pass it to recomputed.never_recompute()."
+            )
+        else:
+            message += (
+                "Something may have written that tensor or its inputs through a pointer: call such code from "
+                "an autograd.Function. Results from that place in the program are no longer recomputed, so "
+                "zero the gradients and run the step again."
+            )
+        if is_certain:
+            raise CheckpointError(message)
+        # It may be just a kernel that does not repeat itself, as with `cudnn.benchmark`.
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _maker(info: ValueInfo, infos: list[ValueInfo]) -> ValueInfo | None:
+    return infos[info.maker] if info.maker is not None and info.maker < len(infos) else None
+
+
+def _site(info: ValueInfo, infos: list[ValueInfo]) -> object:
+    """What the values from the same place in the program have in common."""
+    maker = _maker(info, infos)
+    if maker is None:
+        return None
+    if isinstance(maker.label, OpaqueCode):
+        return maker.label, info.index - maker.index
+    return maker.label, maker.site, tuple([infos[index].label for index in maker.inputs])
 
 
 def _visit(value: Value) -> object:
-    recipe = value.recipe
-    assert recipe is not None
-    return recipe.site(), recipe.info.visit, value.info.index - recipe.info.index
+    assert value.recipe is not None
+    maker = value.recipe.info
+    return _site(value.info, value.log.infos), maker.visit, value.info.index - maker.index
+
+
+def _suspects(info: ValueInfo, infos: list[ValueInfo]) -> list[OpaqueCode]:
+    """The opaque code that has made or had the nearest of its ancestors."""
+    level, seen = [info], {info.index}
+    while level and not any(each.opaque for each in level):
+        parents = {i for each in level if (maker := _maker(each, infos)) for i in maker.inputs} - seen
+        seen |= parents
+        level = [infos[index] for index in sorted(parents)]
+    made = [each.label for each in level if isinstance(each.label, OpaqueCode)]
+    return list(dict.fromkeys([*made, *(each.opaque for each in level if each.opaque)]))
 
 
 def _original(table: Table, value: Value) -> torch.UntypedStorage:
@@ -111,35 +230,42 @@ def _original(table: Table, value: Value) -> torch.UntypedStorage:
     return value.storage if value.state is SHARED else table.read(value)
 
 
-def _checksum(table: Table, storage: torch.UntypedStorage) -> int:
-    rows, rest = divmod(storage.nbytes(), 8 * _COLUMNS)
-    body = Geometry(torch.int64, (rows, _COLUMNS), (_COLUMNS, 1), 0).on(storage)
-    tail = Geometry(torch.uint8, (1, rest), (rest, 1), storage.nbytes() - rest).on(storage)
-    sums = (table.device.launch(torch.ops.aten.sum.dim_IntList, (part, [0]), {}) for part in (body, tail))
-    return hash(tuple(number for each in sums for number in each.tolist()))
-
-
-def _replay_matches(table: Table, value: Value, chain: Chain, room_bytes: int) -> bool | None:
+def _replay_matches(table: Table, value: Value, chain: Chain, room_bytes: int) -> dict[Value, bool] | None:
+    """For `value`, and for the other results of its recipe that are here to be compared."""
     if any(recipe.is_region for recipe, _ in chain.steps):
         return None
     needed_bytes = chain.peak_bytes(with_sources=False)
     if needed_bytes > room_bytes or any(v.storage is None or v.state is ARRIVING for v in chain.sources()):
         return None
     table.stats.peak_bytes = max(table.stats.peak_bytes, table.used_bytes + needed_bytes)
-    original, scratch = _original(table, value), _Scratch(table)
-    last_reads = chain.last_reads()
+    last = value.recipe
+    assert last is not None
+    compared = [each for each in last.outputs() if each is value or each.state is HELD]
+    scratch, last_reads = _Scratch(table), chain.last_reads()
     with profiler_label("verify", value.info):
         for i, (recipe, outputs) in enumerate(chain.steps):
-            scratch.wanted = outputs
+            scratch.wanted = compared if recipe is last else outputs
             recipe.replay(scratch)
             for parent in recipe.inputs:
                 if last_reads[parent] == i:
                     scratch.made.pop(parent, None)
-        # Wide elements, because a comparison on an accelerator allocates a flag for each.
-        wide = Geometry(torch.int64, (value.nbytes // 8,), (1,), 0)
-        geometry = Geometry.of_bytes(value.nbytes) if value.nbytes % 8 else wide
-        pair = geometry.on(original), geometry.on(scratch.made[value])
-        return bool(table.device.launch(torch.ops.aten.equal.default, pair, {}))
+        return {
+            each: _are_equal(table.device, _original(table, each), scratch.made[each], last.view_of(each))
+            for each in compared
+        }
+
+
+def _are_equal(
+    device: Device, first: torch.UntypedStorage, second: torch.UntypedStorage, view: Geometry | None
+) -> bool:
+    nbytes = first.nbytes()
+    if nbytes != second.nbytes():
+        return False
+    if view is not None:
+        return not mismatches(device, [(checksum(device, first, view), checksum(device, second, view))])
+    # Wide elements, because a comparison on an accelerator allocates a flag for each.
+    geometry = Geometry.of_bytes(nbytes) if nbytes % 8 else Geometry(torch.int64, (nbytes // 8,), (1,), 0)
+    return bool(device.launch(torch.ops.aten.equal.default, (geometry.on(first), geometry.on(second)), {}))
 
 
 class _Scratch:

@@ -157,10 +157,11 @@ class Actions : public State {
         values[a].recipe = b >= 0 && recipes[b].is_valid ? b : -1;
         values[a].position = c;
         values[a].complete_at = d;
-        if (b >= 0 && recipes[b].op) {
-          // The result of an op that writes its first argument has no storage of its own.
-          if (recipes[b].op->is_in_place) values[a].nbytes = size_of(event.tensors[0].storage());
-          recipes[b].nbytes += values[a].nbytes;
+        if (b >= 0 && !recipes[b].is_region()) {
+          // What is made by writing an argument has no storage of its own.
+          if (!recipes[b].op || recipes[b].op->is_in_place)
+            values[a].nbytes = size_of(event.tensors[c].storage());
+          recipes[b].allocated.push_back(a);
         }
         break;
       case Row::ASK_POLICY: {
@@ -181,6 +182,13 @@ class Actions : public State {
         share(a);
         break;
       case Row::ANCHOR: values[a].is_anchor = b; break;
+      case Row::LEND: values[a].is_lent = true; break;
+      case Row::COPY_PART: {
+        bool had_room = fits(values[a].nbytes);
+        if (values[b].storage && values[a].start + values[a].nbytes <= size_of(values[b].storage))
+          hold(values[a], copy(values[b].storage, values[a].start, values[a].nbytes));
+        return had_room;
+      }
       case Row::WAIT: ask("wait_for_fence", a); break;
       case Row::RESERVE: reserved_bytes = a; break;
       default: break;
@@ -233,7 +241,18 @@ class Actions : public State {
         else replays.emplace_back(chains_.back(), now(), b);
         chains_.pop_back();
         return true;
-      case Row::ROOM: return fits(recipes[a].nbytes);
+      case Row::ROOM: {
+        int64_t nbytes = 0;
+        for (int64_t v : recipes[a].allocated) nbytes += values[v].nbytes;
+        return fits(nbytes);
+      }
+      case Row::CHECKSUM:
+        if (!finish_transfer(a) || !values[a].storage) return false;
+        ask("take_checksum", a, values[a].storage, values[a].recipe, values[a].position);
+        return true;
+      case Row::COMPARE:
+        return event.results[b] && size_of(event.results[b]) == values[a].nbytes &&
+               ask("compare", a, event.results[b]).cast<bool>();
       case Row::TAKE: {
         Storage storage = readable(a);
         if (!storage) return false;
@@ -242,7 +261,7 @@ class Actions : public State {
         event.taken.emplace_back(a, std::move(storage));
         return true;
       }
-      case Row::REPLAY: return replay(recipes[a], event);
+      case Row::REPLAY: return recipes[a].op ? replay(recipes[a], event) : call_function(a, event);
       case Row::DELIVER: return deliver(a, event.results[b]);
       case Row::REPLAYED:
         event.taken.clear();
@@ -304,10 +323,7 @@ class Actions : public State {
 
   bool is_released(const Value& value, int64_t unchanged) const {
     if (!value.storage || !is_sole_owner(value.storage)) return false;
-    const Tracked& place = tracked[value.tracked];
-    bool has_content =
-        place.counter.current_version() == place.version && size_of(value.storage) == value.nbytes;
-    return (has_content || !(unchanged & Unchanged::CONTENT)) &&
+    return (is_as_recorded(value) || !(unchanged & Unchanged::CONTENT)) &&
            (value.storage.resizable() || !(unchanged & Unchanged::OWNERSHIP));
   }
 
@@ -315,6 +331,7 @@ class Actions : public State {
     int64_t previous = tracked[s].value;
     Value &old = values[previous], &successor = values[v];
     bool goes_on = !copies || fits(old.nbytes);
+    copies &= !old.is_lent || is_as_recorded(old);
     if (old.flight == Flight::LEAVING && !old.is_sent) discard(previous);
     goes_on &= finish_transfer(previous);
     Storage duplicate = copies && old.storage ? copy(old.storage, 0, old.nbytes) : Storage();
@@ -363,6 +380,7 @@ class Actions : public State {
 
   void add_recipe(Event& event, int64_t op, int64_t info) {
     Recipe recipe{op < 0 ? nullptr : ops.at(op),
+                  op,
                   info,
                   {},
                   std::exchange(event.operands, {}),
@@ -376,7 +394,7 @@ class Actions : public State {
     for (const Operand& operand : recipe.operands) {
       if (operand.value < 0) continue;
       ++values[operand.value].uses;
-      if (!recipe.op) recipe.nbytes += values[operand.value].nbytes;
+      if (recipe.is_region()) recipe.allocated.push_back(operand.value);
     }
     recipe.settings = settings();
     recipes.push_back(std::move(recipe));
@@ -400,6 +418,7 @@ class Actions : public State {
 
   Storage readable(int64_t v) const {
     const Value& value = values[v];
+    if (value.is_lent) return is_as_recorded(value) ? value.storage : Storage();
     if (!value.owner.defined())
       return value.is_counted && value.flight != Flight::ARRIVING ? value.storage : Storage();
     // An optimizer that runs inside backward would write the weight while the side stream reads it.
@@ -438,10 +457,23 @@ class Actions : public State {
     return true;
   }
 
+  bool call_function(int64_t n, Event& event) {
+    py::list operands;
+    for (const Operand& operand : recipes[n].operands) {
+      Storage storage = event.taken_storage(operand.value);
+      if (!storage) storage = readable(operand.value);
+      if (!operand.geometry.fits_in(storage)) return false;
+      operands.append(operand.geometry.on(std::move(storage)));
+    }
+    for (py::handle result : ask("call_function", n, operands))
+      event.results.push_back(result.is_none() ? Storage() : result.cast<Storage>());
+    return !is_over;
+  }
+
   bool deliver(int64_t v, Storage storage) {
     Value& value = values[v];
-    if (!finish_transfer(v) || value.recipe < 0) return false;
-    if (!recipes[value.recipe].op) {
+    if (!finish_transfer(v) || value.recipe < 0 || !storage) return false;
+    if (recipes[value.recipe].is_region()) {
       if (!fits(value.nbytes)) return false;
       // A region has made the tensor that an inner region took a snapshot of.
       if (value.start >= 0 && value.start + value.nbytes <= size_of(storage))

@@ -46,8 +46,8 @@ class Interceptor : public c10::OperatorKernel {
       else handle.redispatchBoxed(keys & below, stack);
     };
     const auto& autograd = c10::AutogradState::get_tls_state();
-    if (is_unobserved || (op_->is_view && (autograd.get_fw_grad_mode() || autograd.get_inference_mode())))
-      return kernel(), true;
+    bool logs_views = thread_run->place && !autograd.get_fw_grad_mode() && !autograd.get_inference_mode();
+    if (is_unobserved || (op_->is_view && !logs_views)) return kernel(), true;
     return thread_run->call(*op_, *stack, handle.schema().arguments().size(), kernel);
   }
 

@@ -54,8 +54,8 @@ void bind_state(py::class_<Run, std::shared_ptr<Run>>& run) {
                weight = py::make_tuple(value.owner, value.version, or_none(storage), value.tracked);
              }
              return py::make_tuple(value.nbytes, or_none(value.storage), value.is_counted, value.is_anchor,
-                                   value.policy, value.uses, value.recipe, value.position, value.complete_at,
-                                   value.start, weight);
+                                   value.is_lent, value.policy, value.uses, value.recipe, value.position,
+                                   value.complete_at, value.start, weight);
            })
       .def("values_in_use",
            [](const Run& r) {
@@ -91,10 +91,11 @@ void bind_state(py::class_<Run, std::shared_ptr<Run>>& run) {
                py::object given = o.clone.defined() ? py::cast(o.clone) : py::object(fields_of(o.geometry));
                operands.append(py::make_tuple(o.place.argument, o.place.element, o.source, o.value, given));
              }
-             return py::make_tuple(recipe.op ? recipe.op->index : -1, recipe.info, args, operands,
-                                   recipe.settings, recipe.draw);
+             return py::make_tuple(recipe.kind, recipe.info, args, operands, recipe.settings, recipe.draw);
            })
-      .def("is_region", [](const Run& r, int64_t n) { return !r.recipes[n].op && r.recipes[n].is_valid; })
+      .def("is_region",
+           [](const Run& r, int64_t n) { return r.recipes[n].is_region() && r.recipes[n].is_valid; })
+      .def("is_function", [](const Run& r, int64_t n) { return r.recipes[n].is_function(); })
       .def("saves", [](const Run& r) {
         py::list found;
         for (const Save& save : r.saves)
@@ -164,6 +165,7 @@ PYBIND11_MODULE(recomputed_native, module) {
                              })
       .def_property_readonly("has_saves",
                              [](const Run& r) { return std::ranges::any_of(r.saves, &Save::packed); })
+      .def_readwrite("place", &Run::place)
       .def_readonly("position", &Run::position)
       .def_readonly("event_position", &Run::event_position)
       .def_readonly("is_on_script", &Run::is_on_script)

@@ -6,7 +6,6 @@
 // An event runs under the GIL and the runtime's lock. Python may take the step over during any callback.
 #pragma once
 
-#include <ATen/SequenceNumber.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -29,6 +28,9 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   size_t position = 0, event_position = 0;
   // Whether the step is still on its script, and whether all rows before `position` were carried out.
   bool is_on_script = true, is_faithful = true;
+
+  // The bit of `Context` that says where ops stand, or 0.
+  int64_t place = 0;
 
   // The step may be `least` to `most` times as large as the script, whose values have these `sizes`.
   void follow(const py::buffer& rows, const py::buffer& sizes, int64_t excess, double least, double most) {
@@ -61,15 +63,13 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
     const bool is_recorded = is_outside_function && c10::GradMode::is_enabled();
     const size_t first = stack.size() - count;
     py::gil_scoped_acquire gil;
-    if (!is_outside_function && !c10::InferenceMode::is_enabled() &&
-        std::exchange(function_number_, at::sequence_number::peek()) != at::sequence_number::peek())
-      ask("note_function");
     Event event;
     event.args.assign(stack.begin() + first, stack.end());
-    bool is_logged = is_recorded || op.is_collective, has_run = false;
-    for_each_tensor(event.args, [&](const Tensor& tensor, Place place) {
+    const bool is_in_function = place & (Context::IN_PLAIN_FUNCTION | Context::IN_OPAQUE_FUNCTION);
+    bool is_logged = is_recorded || is_in_function || op.is_collective, has_run = false;
+    for_each_tensor(event.args, [&](const Tensor& tensor, Place at) {
       event.tensors.push_back(tensor);
-      event.places.push_back(place);
+      event.places.push_back(at);
       is_logged = is_logged || find(tensor) >= 0;
     });
     const bool is_switched_on = op.switch_position >= 0 && is_nonzero(event.args[op.switch_position]);
@@ -78,7 +78,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
                           Context::OUTSIDE_FUNCTION * is_outside_function |
                           Context::DETERMINISTIC * (context.deterministicAlgorithms() &&
                                                     !context.deterministicAlgorithmsWarnOnly()) |
-                          Context::SWITCH * is_switched_on;
+                          Context::SWITCH * is_switched_on | place;
     auto error = run_event([&] {
       const bool returns = is_logged && !is_at_end() && rows_[position].d;
       if (is_logged && !begin(Row::CALL, op.index, flags, event, 0, op.overwrites_first)) return;
@@ -311,7 +311,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
     return Trait::ORDINARY | Trait::ON_DEVICE | Trait::PARAMETER * is_parameter(base) |
            Trait::REQUIRES_GRAD * tensor.requires_grad() | Trait::LEAF * base.is_leaf() |
            Trait::VIEW * !base.is_same(tensor) | Trait::RESIZABLE * tensor.storage().resizable() |
-           Trait::WRITTEN * (s >= 0 && !tracked[s].has_weights && version_of(tensor) != tracked[s].version) |
+           Trait::WRITTEN * (s >= 0 && !tracked[s].has_weights && version_of(tensor) > tracked[s].version) |
            Trait::COVERS * covers;
   }
 
@@ -368,7 +368,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   }
 
   bool decide(const Entry& row, Event& event) {
-    if (row.kind != Row::REPLAY || recipes[row.a].op) return carry_out(row, event);
+    if (row.kind != Row::REPLAY || !recipes[row.a].is_region()) return carry_out(row, event);
     py::dict inputs;
     for (const Operand& operand : recipes[row.a].operands)
       inputs[py::int_(operand.place.argument)] = operand.geometry.on(event.taken_storage(operand.value));
@@ -388,7 +388,6 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   int64_t actual_bytes_ = 0, expected_bytes_ = 0;
   bool has_left_block_ = false;
   int depth_ = 0, backward_ = -1;
-  uint64_t function_number_ = -1;
 };
 
 }  // namespace recomputed

@@ -24,7 +24,7 @@ enum class Flight { NONE, LEAVING, ARRIVING };
 struct Value {
   Storage storage;
   int64_t nbytes = 0;
-  bool is_counted = false, has_parcel = false, is_anchor = false;
+  bool is_counted = false, has_parcel = false, is_anchor = false, is_lent = false;
   Flight flight = Flight::NONE;
   // The recorded step had seen its offload end by now. This one waits for that only if it needs the room.
   bool is_sent = false, is_to_be_freed = false;
@@ -52,13 +52,17 @@ struct Operand {
 };
 
 struct Recipe {
-  const Op* op;  // Null for a region.
-  int64_t info;
+  const Op* op;  // Null for a region or a Function.
+  int64_t kind, info;
   Stack args;
   std::vector<Operand> operands;
   bool is_valid;
-  int64_t nbytes = 0;
+  // The values that a replay allocates at once.
+  c10::SmallVector<int64_t, 2> allocated{};
   py::object settings = py::none(), draw = py::none();
+
+  bool is_region() const { return kind == -1; }
+  bool is_function() const { return kind == -2; }
 };
 
 struct Save {
@@ -125,13 +129,19 @@ struct State {
   void hold(Value& value, Storage storage) {
     value.storage = std::move(storage);
     value.is_counted = true;
+    value.is_lent = false;
     used_bytes += value.nbytes;
   }
 
   Storage take(Value& value) {
     if (std::exchange(value.is_counted, false)) used_bytes -= value.nbytes;
-    value.is_to_be_freed = false;
+    value.is_to_be_freed = value.is_lent = false;
     return std::exchange(value.storage, {});
+  }
+
+  bool is_as_recorded(const Value& value) const {
+    const Tracked& place = tracked[value.tracked];
+    return place.counter.current_version() <= place.version && size_of(value.storage) == value.nbytes;
   }
 
   Storage intact_weight(const Value& value) const {

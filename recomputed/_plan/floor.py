@@ -11,7 +11,8 @@ import math
 from typing import NamedTuple
 
 from recomputed._graph.log import ValueInfo
-from recomputed._plan.tracing import was_cached
+from recomputed._graph.opaque import OpaqueCode
+from recomputed._plan.tracing import is_free, was_cached
 
 
 class Floor(NamedTuple):
@@ -22,6 +23,8 @@ class Floor(NamedTuple):
     #: The saved values of those two parts.
     staying: list[ValueInfo]
     largest: ValueInfo
+    #: One of the saved tensors of a compiled graph, if needing all of those at once sets the floor.
+    whole_call: ValueInfo | None
 
 
 def find_floor(infos: list[ValueInfo], *, has_tier: bool) -> Floor | None:
@@ -41,7 +44,21 @@ def find_floor(infos: list[ValueInfo], *, has_tier: bool) -> Floor | None:
     largest = max(saved, key=lambda info: info.nbytes)
     # Backward lets go of what has stayed as it goes, so the two parts need not meet.
     nbytes = max(pinned_bytes + stuck_bytes, working_bytes, largest.nbytes)
-    return Floor(nbytes, pinned_bytes, stuck_bytes, [*pinned, *stuck], largest)
+    graph_bytes, graph = _largest_compiled_graph(saved)
+    whole_call = graph if graph_bytes > largest.nbytes and 2 * graph_bytes > nbytes else None
+    return Floor(max(nbytes, graph_bytes), pinned_bytes, stuck_bytes, [*pinned, *stuck], largest, whole_call)
+
+
+def _largest_compiled_graph(saved: list[ValueInfo]) -> tuple[int, ValueInfo | None]:
+    calls: dict[object, list[ValueInfo]] = collections.defaultdict(list)
+    for info in saved:
+        if isinstance(info.label, OpaqueCode) and info.label.is_compiled:
+            calls[info.label, info.call].append(info)
+    return max(
+        ((sum(i.nbytes for i in call), call[0]) for call in calls.values()),
+        key=lambda pair: pair[0],
+        default=(0, None),
+    )
 
 
 def _stuck_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> dict[ValueInfo, int]:
@@ -61,7 +78,7 @@ def _stuck_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> dict[ValueIn
             source = infos[index]
             if is_explored:
                 paid_up.add(index)
-            elif index in paid_up or (source.saved_from is not None and source.fate) or was_cached(source):
+            elif index in paid_up or (source.saved_from is not None and source.fate) or is_free(source):
                 continue
             elif source.maker is not None:
                 stack += [(index, True), *((parent, False) for parent in infos[source.maker].inputs)]
@@ -82,7 +99,7 @@ def _working_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> int:
     for info in saved:
         assert info.maker is not None
         inputs = (infos[index] for index in infos[info.maker].inputs)
-        needs.append((made[info.maker] + sum(v.nbytes for v in inputs if not was_cached(v)), info.nbytes))
+        needs.append((made[info.maker] + sum(v.nbytes for v in inputs if not is_free(v)), info.nbytes))
     kept_bytes, options = 0, []
     for need_bytes, nbytes in sorted(needs, reverse=True):
         options.append(max(need_bytes, kept_bytes))

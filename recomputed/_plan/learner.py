@@ -71,6 +71,10 @@ class Learner:
         self._misses = 0
         self._move_to(pattern)
 
+    def forget_scripts(self) -> None:
+        for pattern in self._patterns:
+            pattern.scripts.clear()
+
     def _move_to(self, pattern: Pattern) -> None:
         last, self.last = self.last, pattern
         if last is not None:

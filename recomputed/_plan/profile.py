@@ -46,6 +46,7 @@ class Profile:
         self._replayed_at = [NEVER] * len(trace.ops)
         self._readers: dict[int, list[int]] = {}
         self._outputs: list[list[int]] = [[] for _ in trace.ops]
+        self._operands = {index for op in trace.ops for index in op.inputs}
         self._steps = [0] * (len(trace.seconds_at) + 1)
         self._spans: list[tuple[int, ...]] = [()] * len(trace.values)
         for index, value in enumerate(trace.values):
@@ -91,6 +92,9 @@ class Profile:
                 continue
             seen.add(~op)
             moved.append(op)
+            if len(outputs := self._outputs[op]) > 1:
+                others = (i for i in outputs if i not in seen and actions[i] is Action.RECOMPUTE)
+                early_bytes += sum(values[i].nbytes for i in others if values[i].saved_until is not None)
             if replayed_at == NEVER:
                 seconds += ops[op].seconds
             for parent in ops[op].inputs:
@@ -112,8 +116,10 @@ class Profile:
         values = self._trace.values
         op = values[index].op
         assert op is not None
-        # One replay makes all of an op's outputs, so they share its cost.
-        freed_bytes = sum(values[i].nbytes for i in self._outputs[op] if i == index or values[i].saved_until)
+        # One replay makes all of an op's outputs, so they share its cost. One that another op reads is wanted
+        # back before the others.
+        sharing = [index] if index in self._operands else self._outputs[op]
+        freed_bytes = sum(values[i].nbytes for i in sharing if i == index or values[i].saved_until)
         freed_bytes -= sum(values[anchor].nbytes for anchor in drop.anchors)
         return drop.seconds / max(freed_bytes, values[index].nbytes / 4, 1)
 

@@ -15,7 +15,7 @@ def make_trace(infos: list[ValueInfo], ticks: int) -> Trace:
     ops = tuple(TracedOp(infos[maker].seconds, infos[maker].inputs) for maker in positions)
     values = tuple(
         TracedValue(0, held_from=0)
-        if was_cached(info)
+        if is_free(info)
         else TracedValue(
             nbytes=info.nbytes,
             op=None if info.maker is None else positions[info.maker],
@@ -31,6 +31,11 @@ def make_trace(infos: list[ValueInfo], ticks: int) -> Trace:
 def was_cached(info: ValueInfo) -> bool:
     """Whether autocast's cache held it through the forward. A plan then takes it as part of the weights."""
     return info.is_weight_copy and (info.held_from is None or info.held_from > info.saved_last + _BRIEF_TICKS)
+
+
+def is_free(info: ValueInfo) -> bool:
+    """Whether replays can read it at no cost to the budget."""
+    return (info.was_lent and info.held_from is None) or was_cached(info)
 
 
 def _seconds_at(infos: list[ValueInfo], ticks: int) -> tuple[float, ...]:

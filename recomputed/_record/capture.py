@@ -15,11 +15,13 @@ from recomputed._record.recipe import Blank, Operand
 from recomputed._record.storages import Storages
 from recomputed._record.traits import SMALL_BYTES, is_clonable
 
-# An outside tensor is copied for a recipe if it is small, or not much larger than what the recipe makes.
+# A recipe reads an outside tensor if that is small, or not much larger than what the recipe makes: it may
+# come to be copied, or held.
 _COPY_RATIO = 2
-# An unrecorded activation that is read this often, such as an encoder's output, will be in the program's
-# hands for long, and recipes cannot rely on it meanwhile. It is copied.
-_LONG_LIVED_USES = 4
+# A copy is safe from writes that torch cannot see, so a step's first bytes of inputs get one at once.
+_EAGER_BYTES = 16 * 1024
+# With no plan yet, and half of the room left, a residual stream is held only at this interval.
+_ROOMY_TRUNK = 8
 
 
 class NoRecipe(Exception):
@@ -34,11 +36,13 @@ class Capture:
         kwargs: dict[str, Any],
         outputs: list[torch.Tensor],
         blank: Iterable[int],
+        *,
+        reads_any_size: bool = False,
     ) -> None:
         """`blank` are the positions of the arguments whose bytes do not matter."""
         if not all(map(_compat.is_ordinary, outputs)):
             raise NoRecipe
-        self._storages, self._outputs = storages, outputs
+        self._storages, self._outputs, self._reads_any_size = storages, outputs, reads_any_size
         #: For each tensor, in order.
         self._sources: list[tuple[Value | None, Source]] = []
         self.args = [self._freeze(arg, is_blank=i in blank) for i, arg in enumerate(args)]
@@ -80,7 +84,11 @@ class Capture:
         if value.uses and value.info.on_trunk and value.state is ABSENT and tensor.requires_grad:
             # A residual stream that autograd does not save. Rebuilding it would go back to the first layer.
             value.info.held_from = storages.table.stats.clock
-            if storages.advice.action_for(value.info) is not RECOMPUTE:
+            action, ledger = storages.advice.action_for(value.info), storages.ledger
+            has_room = ledger.room_bytes > ledger.table.used_bytes
+            if action is not RECOMPUTE and (
+                action or not has_room or value.info.trunk_length >= _ROOMY_TRUNK
+            ):
                 storages.hold_in_place(tracked, tensor)
         storages.table.add_uses(value)
         return value, Geometry.of(tensor)
@@ -91,15 +99,36 @@ class Capture:
         if operand is not None:
             return operand
         is_activation = tensor.requires_grad and not _compat.base_or_self(tensor).is_leaf
-        if is_activation and storages.regions and storages.regions[-1].recipe is not None:
+        if (
+            is_activation
+            and not value.is_lent
+            and storages.regions
+            and storages.regions[-1].recipe is not None
+        ):
             # Holding it would defeat the region, which can make whatever is made from it.
             raise NoRecipe
-        if is_activation and value.uses < _LONG_LIVED_USES and tensor.untyped_storage().resizable():
-            storages.table.add_uses(value)
-            storages.hold_in_place(tracked, tensor)
-            return Operand(value, geometry)
+        start, stop, is_whole = storages.span_of(tracked, geometry)
         most_bytes = max(SMALL_BYTES, _COPY_RATIO * sum(output.nbytes for output in self._outputs))
-        operand = storages.snapshot(tracked, tensor, most_bytes)
+        if stop - start > most_bytes and not (is_activation or self._reads_any_size):
+            raise NoRecipe
+        # NumPy may write its own memory at any time.
+        if tensor.untyped_storage().resizable() and (
+            is_activation or not self._copies_now(value, stop - start)
+        ):
+            storages.lend(tracked, tensor)
+            if is_whole:
+                storages.table.add_uses(value)
+                return Operand(value, geometry)
+            operand = storages.snapshot(tracked, tensor, is_put_off=True)
+        else:
+            operand = storages.snapshot(tracked, tensor) if stop - start <= most_bytes else None
         if operand is None:
             raise NoRecipe
         return operand
+
+    def _copies_now(self, value: Value, nbytes: int) -> bool:
+        pattern = self._storages.advice.pattern
+        if pattern is not None:
+            # A step with other sizes has to make the same values, or the plan would not serve it.
+            return not pattern.infos[value.info.index].was_lent and nbytes <= SMALL_BYTES
+        return self._storages.copied_bytes + nbytes <= _EAGER_BYTES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,10 @@ from torch.utils.flop_counter import flop_registry
 
 from offload import Device
 from recomputed._plan.trace import REPLAY_SECONDS
+from recomputed._record.traits import is_parameter
+
+#: Opaque code with a weight matrix is taken to do this much arithmetic for each byte that it makes.
+OPAQUE_FLOPS_PER_BYTE = 200
 
 _aten = torch.ops.aten
 _SAME_FLOPS_AS = {
@@ -39,3 +43,10 @@ def estimate_seconds(
         except (AssertionError, TypeError, ValueError):  # A formula covers the usual overloads and ranks.
             seconds *= 10
     return seconds + REPLAY_SECONDS
+
+
+def estimate_opaque_seconds(device: Device, arguments: Sequence[torch.Tensor], made_bytes: int) -> float:
+    seconds = 3 * made_bytes / device.bytes_per_second + REPLAY_SECONDS
+    if any(tensor.dim() > 1 and is_parameter(tensor) for tensor in arguments):
+        seconds += made_bytes * OPAQUE_FLOPS_PER_BYTE / device.flops_per_second
+    return seconds

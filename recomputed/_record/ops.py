@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -60,10 +61,20 @@ _AUTOCAST_INSIDE = {
 # Attention is tagged as random with or without dropout, BatchNorm writes only in training, and on a CPU only
 # an accumulating `index_put` adds up in a changing order.
 _SWITCHES = ("dropout_p", "training", "accumulate")
-_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp"}
+_COLLECTIVE_NAMESPACES = {
+    "c10d",
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+    "fsdp",
+    "symm_mem",
+}
+# Other libraries call NCCL from their own kernels, and only the name says so.
+_COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather)|reduce_?scatter|all_?to_?all|broadcast$|(send|recv)_?$")
+_STATEFUL_TYPE = re.compile(r"__torch__|PyObject|Any")
 
 
-@dataclasses.dataclass(slots=True, eq=False, repr=False)
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Op:
     func: Any
     call: Callable[..., Any]
@@ -75,12 +86,14 @@ class Op:
     is_view: bool = False
     #: Changes a tensor's geometry in place, and with it the version.
     reshapes: bool = False
-    #: Not one of torch's own, so it may write any argument.
+    #: Not one of torch's own, so its schema may not tell the whole truth.
     is_foreign: bool = True
     is_collective: bool = False
     is_replayable: bool = False
     is_random: bool = False
     is_atomic: bool = False
+    #: Its results differ from run to run, whatever the random state.
+    is_erratic: bool = False
     is_batch_norm: bool = False
     #: Its result may depend on backend settings.
     has_backends: bool = True
@@ -105,16 +118,23 @@ class Op:
         self.positions = {argument.name: i for i, argument in enumerate(arguments)}
         self.written = tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
         self.is_collective = func.namespace in _COLLECTIVE_NAMESPACES
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_erratic = name in _HIDDEN_STATE or torch.Tag.nondeterministic_bitwise in tags
         if func.namespace in ("prim", "profiler"):
             self.is_view = True
         elif func.namespace != "aten":
             self.call = under_callers_autocast(heeding_lazy_bits(self.call), func)
+            self.is_collective |= bool(_COLLECTIVE_NAME.search(name))
+            is_pure = not any(
+                a.alias_info or _STATEFUL_TYPE.search(str(a.type)) for a in (*arguments, *schema.returns)
+            )
+            self.is_replayable = is_pure and not self.is_collective
         if func.namespace != "aten":
             return
 
         self.is_foreign = False
         if name.startswith("_foreach_") and self.written:
-            self.call = bumping_versions(self.call, self._written_arguments)
+            self.call = bumping_versions(self.call, self.written_arguments)
         self.wraps_memory = name == "lift_fresh"
         self.reshapes = torch.Tag.inplace_view in tags and name not in _STORAGE_CHANGES
         aliases = func.is_view and torch.Tag.maybe_aliasing_or_mutating not in tags
@@ -129,11 +149,9 @@ class Op:
             self.written = ("running_mean", "running_var")
         self.is_replayable = (
             (self.is_in_place or self.is_batch_norm or not self.written)
-            and name not in _UNINITIALISED | _HIDDEN_STATE | _STORAGE_CHANGES
+            and name not in _UNINITIALISED | _STORAGE_CHANGES
             and name not in _AUTOCAST_INSIDE
-            and torch.Tag.nondeterministic_bitwise not in tags
         )
-        self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.is_atomic = name.removesuffix("_") in _ATOMIC
         is_elementwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat")
         self.has_backends = not is_elementwise or name in _POINTWISE_WITH_BACKENDS
@@ -151,7 +169,7 @@ class Op:
         if name in _AUTOCAST_INSIDE:
             self.call = under_callers_autocast(self.call, _AUTOCAST_INSIDE[name])
 
-    def _written_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def written_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [self.argument(name, args, kwargs) for name in self.written]
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
@@ -160,6 +178,15 @@ class Op:
 
     def is_switched_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.switch is not None and bool(self.argument(self.switch, args, kwargs))
+
+    def writes(self, is_switched_on: bool) -> bool:
+        """Whether it writes the arguments in `written`."""
+        return not self.reshapes and (is_switched_on or not self.is_batch_norm)
+
+    def repeats_bits(self, device: torch.device, is_deterministic: bool, is_switched_on: bool) -> bool:
+        if self.is_atomic and not is_deterministic:
+            return device.type == "cpu" and not is_switched_on
+        return not self.is_erratic
 
     @property
     def is_repeatable(self) -> bool:

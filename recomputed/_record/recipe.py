@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -56,7 +55,8 @@ class OpRecipe(Recipe):
         operands: tuple[Value, ...],
         settings: Settings = GENERAL,
     ) -> None:
-        self.op = op
+        super().__init__()
+        self.op, self.is_opaque = op, op.is_foreign
         self.args = args
         self.kwargs = kwargs
         self.operands = operands
@@ -65,35 +65,23 @@ class OpRecipe(Recipe):
         self.settings = settings
         self.setting_values = settings.read()
         self.draw: Draw | None = None
-        #: By position among the tensors that the op returns.
-        self._outputs: dict[int, weakref.ref[Value]] = {}
-
-    def add_output(self, value: Value, position: int, complete_at: int) -> None:
-        self._outputs[position] = weakref.ref(value)
-        self.nbytes += value.nbytes
 
     @property
     def sets_global_random_state(self) -> bool:
         return self.draw is not None and "generator" not in self.op.positions
 
-    @property
-    def fills_outputs(self) -> bool:
-        return self.op.fills_outputs
-
-    def site(self) -> object:
-        return self.op, self.info.site, tuple([parent.info.label for parent in self.inputs])
+    def fills(self, value: Value) -> bool:
+        # What is padded or left unset is some workspace or statistic, which comes after the result proper.
+        return self.op.fills_outputs or self.is_opaque or value.info is self.info
 
     def can_run_on_worker(self) -> bool:
-        return not self.sets_global_random_state and self.settings.read() == self.setting_values
+        return super().can_run_on_worker() and self.settings.read() == self.setting_values
 
     def replay(self, workspace: Workspace) -> None:
         # Some kernels make less when grad mode is off, such as no workspace for their backward.
         with _compat.no_function_modes(), torch.enable_grad():
             storages = self._run(workspace)
-        for position, reference in self._outputs.items():
-            value = reference()
-            if value is not None and value.recipe is self and workspace.wants(value):
-                workspace.deliver(value, storages[position], position)
+        self.deliver(workspace, storages)
 
     def _run(self, workspace: Workspace) -> list[torch.UntypedStorage]:
         written: dict[Value | None, torch.UntypedStorage] = {}

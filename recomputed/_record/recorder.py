@@ -11,25 +11,32 @@ from typing import Any
 import torch
 
 from recomputed import _compat
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import Context, Row
 from recomputed._memory.values import Value
+from recomputed._record.calling import heeding_lazy_bits
 from recomputed._record.capture import Capture, NoRecipe
-from recomputed._record.costs import estimate_seconds
+from recomputed._record.costs import estimate_opaque_seconds, estimate_seconds
 from recomputed._record.ops import Op
+from recomputed._record.probe import Looking, Probe
 from recomputed._record.randomness import Draw, watch_draw
 from recomputed._record.recipe import GENERAL, OpRecipe, settings_for, tensors_in
 from recomputed._record.storages import Storages
 from recomputed._record.traits import covers_storage
 
-_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _GRAD, _OUTSIDE_FUNCTION, _DETERMINISTIC, _SWITCH, *_ = map(int, Context)
 _RECORDED = _GRAD | _OUTSIDE_FUNCTION
+_IN_PLAIN_FUNCTION, _IN_OPAQUE_FUNCTION = int(Context.IN_PLAIN_FUNCTION), int(Context.IN_OPAQUE_FUNCTION)
+_IN_FUNCTION = _IN_PLAIN_FUNCTION | _IN_OPAQUE_FUNCTION
 
 
 class _Call:
-    __slots__ = ("args", "context", "kwargs", "op", "recipe", "returns", "tensors")
+    __slots__ = (
+        *("args", "code", "context", "is_recorded", "is_replayable", "kwargs", "op", "probe", "recipe"),
+        *("returns", "tensors"),
+    )
 
-    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], place: int) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         # A custom Function's forward may turn grad mode back on, but leaves forward mode off.
@@ -38,28 +45,53 @@ class _Call:
             | _OUTSIDE_FUNCTION * _compat.forward_ad_enabled()
             | _DETERMINISTIC * _compat.repeats_bits()
             | _SWITCH * op.is_switched_on(args, kwargs)
+            | place
         )
-        self.returns = self.context & _RECORDED == _RECORDED and not (op.reshapes or op.is_in_place)
+        self.is_recorded = self.context & _RECORDED == _RECORDED
+        if place:
+            self.is_recorded = place == _IN_PLAIN_FUNCTION and not op.is_view
+        self.returns = self.is_recorded and not (op.reshapes or op.is_in_place)
+        self.is_replayable = False
         #: For an op that writes its first argument, which gets its recipe before it runs.
         self.recipe: OpRecipe | None = None
+        #: For a custom op that may be replayed, and while it is being examined.
+        self.code: OpaqueCode | None = None
+        self.probe: Probe | None = None
 
 
 class Recorder:
     def __init__(self, storages: Storages, locked: Callable[..., Any]) -> None:
         """`locked(work, *args)` runs one event's work under the ledger's lock."""
         self._storages = storages
+        self._find = storages.find_tensor
         self._device = storages.device
         self._settings = settings_for(storages.device)
         self._locked = locked
         self.visits: dict[int, int] = {}
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = _Call(op, args, kwargs)
-        is_recorded = call.context & _RECORDED == _RECORDED
-        if is_recorded or op.is_collective or any(map(self._find, call.tensors)):
+        function, region_probe = self._storages.function, self._storages.region_probe
+        if function is None and region_probe is None:
+            return self._run(op, args, kwargs)
+        run = functools.partial(self._run, op, args, kwargs)
+        if function is not None:
+            # It has none yet if the step has left its script in the middle of the call.
+            function.probe = function.probe or Probe(self._device, function.tensors)
+            run = functools.partial(function.probe.run, op, args, kwargs, run)
+        # A compiled graph allocates unseen, and its own probe allows for that.
+        if region_probe is None or (function is not None and function.is_compiled):
+            return run()
+        return region_probe.run(op, args, kwargs, run)
+
+    def _run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = _Call(op, args, kwargs, self._storages.place)
+        if call.is_recorded and op.is_replayable:
+            call.is_replayable = self._is_replayable(call)
+        is_logged = call.context & _RECORDED == _RECORDED or call.context & _IN_FUNCTION or op.is_collective
+        if is_logged or any(map(self._find, call.tensors)):
             self._locked(self._before, call)
         try:
-            result, draw, stopwatch = self._run_kernel(call, is_recorded=is_recorded)
+            result, draw, stopwatch = self._run_kernel(call, is_recorded=call.is_recorded)
         except BaseException:
             self._storages.log.close("an op raised")
             if call.recipe is not None:
@@ -72,14 +104,52 @@ class Recorder:
             call.recipe.draw = draw
             info = call.recipe.info
             info.stopwatch = stopwatch
+            if not info.seconds and op.is_foreign:
+                info.seconds = estimate_opaque_seconds(self._device, call.tensors, call.recipe.nbytes)
             info.seconds = info.seconds or estimate_seconds(self._device, op.flops, args, outputs)
             info.site = info.site or _call_site()
             info.visit = self.visits[info.site] = self.visits.get(info.site, 0) + 1
         return result
 
+    def _is_replayable(self, call: _Call) -> bool:
+        op, context = call.op, call.context
+        if not op.repeats_bits(
+            self._storages.torch_device, bool(context & _DETERMINISTIC), bool(context & _SWITCH)
+        ):
+            return False
+        # A replay has autocast off, and a custom op's kernel would notice.
+        if op.is_foreign and call.tensors and not _compat.callers_autocast(op.func):
+            code = self._storages.codes.get(op, str(op))
+            call.code = None if code.exclusion else code
+            if code.exclusion:
+                self._storages.forbid_replay(f"it calls {code}, and {code.exclusion}")
+        return not op.is_foreign or call.code is not None
+
+    def _examine(self, call: _Call) -> Any:
+        """Run a custom op, and see whether it keeps to its schema."""
+        assert call.code is not None and call.probe is not None
+        generator = self._device.default_generator()
+        state = generator.get_state()
+        with Looking(call.probe).applied():
+            kernel = heeding_lazy_bits(_compat.below_modes(call.op.func, call.tensors))
+            result = kernel(*call.args, **call.kwargs)
+        call.probe.finish()
+        with _compat.unobserved():
+            has_drawn = not (call.op.is_random or torch.equal(state, generator.get_state()))
+        obstacle = call.probe.obstacle() or (
+            has_drawn and "it draws random numbers, and has no tag to say so"
+        )
+        if obstacle or call.probe.written:
+            self._storages.codes.exclude(call.code, obstacle or "it writes an argument, against its schema")
+            call.is_replayable = False
+            self._storages.forbid_replay(f"it calls {call.code}, and {call.code.exclusion}")
+        return result
+
     def _run_kernel(self, call: _Call, *, is_recorded: bool) -> tuple[Any, Draw | None, Any]:
         op, storages = call.op, self._storages
         kernel = functools.partial(op.call, *call.args, **call.kwargs)
+        if call.probe is not None:
+            kernel = functools.partial(self._examine, call)
         # An accelerator that runs out of memory may have drawn already, and the draw has to be undone.
         draws = op.is_random and (op.switch is None or call.context & _SWITCH)
         draws = draws and (is_recorded or self._device.is_accelerator)
@@ -109,33 +179,50 @@ class Recorder:
         )
         if not isinstance(op.func, _compat.OpOverload):
             storages.log.close(f"{op} is a higher-order op")
-        if call.context & _RECORDED != _RECORDED:
+        if call.context & _IN_FUNCTION:
+            self._note_strangers(call)
+        if not call.is_recorded:
             # A Function written in C++ looks just like `no_grad`, so any argument may be written.
-            self._note_writes(call, everything=True)
+            self._note_writes(call, everything=not call.context & _IN_FUNCTION)
             return
         storages.table.streams.note_current()
-        if op.is_in_place and not op.reshapes:
+        if call.code is not None:
+            self._before_custom_op(call, call.code)
+        elif op.is_in_place and not op.reshapes:
             self._record_in_place(call)
-        elif not op.reshapes and (op.written or op.is_foreign) and self._writes(call):
-            self._note_writes(call, everything=op.is_foreign)
+        elif (op.written or op.is_foreign) and self._writes(call):
+            self._note_writes(call, everything=op.is_foreign and not call.context & _IN_FUNCTION)
         if op.is_in_place or op.reshapes:
             storages.expect_version_bump(self._find(call.args[0]))
 
-    def _writes(self, call: _Call) -> bool:
-        return not call.op.is_batch_norm or bool(call.context & _SWITCH)
+    def _before_custom_op(self, call: _Call, code: OpaqueCode) -> None:
+        codes = self._storages.codes
+        codes.is_relied_on = True
+        for tensor in call.tensors:
+            self._storages.expose(tensor, code)
+        code.calls += 1
+        if codes.is_due_for_examination(code):
+            call.probe = Probe(self._device, call.tensors)
+            call.probe.examine(follows_results=False)
 
-    def _is_replayable(self, call: _Call) -> bool:
-        if call.op.is_atomic and not call.context & _DETERMINISTIC:
-            return (
-                call.op.is_replayable
-                and self._storages.torch_device.type == "cpu"
-                and not call.context & _SWITCH
-            )
-        return call.op.is_replayable
+    def _note_strangers(self, call: _Call) -> None:
+        """A Function may reach activations that it was not given. Its kernels could write those unseen."""
+        function = self._storages.function
+        assert function is not None and function.probe is not None
+        for tracked in filter(None, map(self._find, call.tensors)):
+            if tracked.index < function.storages_before and tracked.storage() not in function.probe.given:
+                if tracked.value.recipe is not None:
+                    function.probe.forbid("it reads an activation that it was not given")
+                    self._storages.disturb(tracked)
+                elif self._storages.is_gathered(tracked.value):
+                    function.probe.forbid("it reads sharded weights")
+
+    def _writes(self, call: _Call) -> bool:
+        return call.op.writes(bool(call.context & _SWITCH))
 
     def _record_in_place(self, call: _Call) -> None:
         storages, target = self._storages, call.args[0]
-        tracked = storages.track(target) if self._is_replayable(call) else None
+        tracked = storages.track(target) if call.is_replayable else None
         if tracked is not None and tracked.weights is None:
             blank, old = call.op.overwrites_first and covers_storage(target), tracked.value
             if blank or (old.recipe is not None and not old.recipe.is_region):
@@ -151,7 +238,9 @@ class Recorder:
         op, storages = call.op, self._storages
         storages.log_event(Row.RETURN, tensors=call.tensors + outputs, start=len(call.tensors))
         capture = None
-        if outputs and self._is_replayable(call):
+        if call.code is not None and not call.is_replayable:
+            self.disturb(call.tensors)
+        if outputs and call.is_replayable:
             # A replay updates scratch statistics. With none at all, mixed dtypes would take another kernel.
             blank = [op.positions[name] for name in op.written] if self._writes(call) else []
             capture = self._capture(call, outputs, blank=[0] if op.ignores_first_bytes else blank)
@@ -161,13 +250,16 @@ class Recorder:
             storage = output.untyped_storage()
             if storages.find(storage) is None and (capture is not None or _compat.base_of(output) is None):
                 value = storages.new_value(op, storage.nbytes())
+                value.info.opaque = call.code
                 storages.add(output, value)
                 if capture is not None:
                     self._add_output(call, capture, value, position)
 
     def _capture(self, call: _Call, outputs: list[torch.Tensor], blank: Iterable[int]) -> Capture | None:
         try:
-            return Capture(self._storages, call.args, call.kwargs, outputs, blank)
+            return Capture(
+                self._storages, call.args, call.kwargs, outputs, blank, reads_any_size=call.op.is_foreign
+            )
         except NoRecipe:
             return None
 
@@ -178,10 +270,7 @@ class Recorder:
             capture.log_operands()
             self._storages.add_recipe(call.recipe, call.op.index, value.info)
         self._storages.set_maker(value, call.recipe, position)
-        value.info.on_trunk = any(
-            (parent.info.on_trunk or parent.uses > 1) and not parent.saves and parent.weight is None
-            for parent in call.recipe.inputs
-        )
+        self._storages.note_trunk(value, call.recipe)
 
     # Writes
 
@@ -196,15 +285,6 @@ class Recorder:
         for tracked in map(self._find, tensors):
             if tracked is not None and (parameters or tracked.weights is None):
                 self._storages.disturb(tracked)
-
-    def _find(self, tensor: torch.Tensor) -> Any:
-        storage = _compat.storage_of(tensor)
-        if storage is None and tensor.layout in _SPARSE_LAYOUTS:
-            # It may share its values with the dense tensor that it was made from.
-            values = torch.ops.aten._values if tensor.is_sparse else torch.ops.aten.values
-            with _compat.unobserved():
-                storage = _compat.storage_of(values(tensor))
-        return None if storage is None else self._storages.find(storage)
 
 
 def _call_site() -> int:

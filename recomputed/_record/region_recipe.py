@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import _compat
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import Row
 from recomputed._memory.geometry import copy_bytes
 from recomputed._memory.packed import Kept
@@ -26,6 +27,8 @@ class RegionCall(Protocol):
 
     #: Whether backward has reached it, or it has been replayed for that.
     is_due: bool
+    #: Set if no one has asked for the region. What it makes again is then checked.
+    code: OpaqueCode | None
 
     @property
     def seen(self) -> Sized: ...
@@ -51,9 +54,10 @@ def call_again(
 
 
 class RegionRecipe(Recipe):
-    is_region = True
+    is_region = is_opaque = True
 
     def __init__(self, call: RegionCall, operands: list[Operand | Kept]) -> None:
+        super().__init__()
         self._call = call
         self.operands = operands
         self.inputs = tuple(dict.fromkeys(o.value for o in operands if isinstance(o, Operand)))
@@ -61,8 +65,8 @@ class RegionRecipe(Recipe):
         self._saved_bytes = 0
         #: Set when the region turns out to hold a collective.
         self.is_withdrawn = False
-        #: By position: the value, and the position that a replay has to reach for its last write.
-        self.outputs: dict[int, tuple[weakref.ref[Value], int]] = {}
+        #: For each output's position, the position that a replay has to reach for its last write.
+        self.complete_at: dict[int, int] = {}
         #: For the positions that are copies of an inner region's inputs, the first byte that was copied.
         self.copied_from: dict[int, int] = {}
 
@@ -71,12 +75,15 @@ class RegionRecipe(Recipe):
         return True
 
     def add_output(self, value: Value, position: int, complete_at: int) -> None:
-        self._saved_bytes += 0 if position in self.outputs else value.nbytes
-        self.outputs[position] = weakref.ref(value), complete_at
+        self._saved_bytes += 0 if position in self._outputs else value.nbytes
+        self._outputs[position], self.complete_at[position] = weakref.ref(value), complete_at
+
+    def fills(self, value: Value) -> bool:
+        return self._call.code is not None
 
     def values(self) -> dict[int, Value]:
         """By position, those that still have this recipe."""
-        alive = ((position, reference()) for position, (reference, _) in self.outputs.items())
+        alive = ((position, reference()) for position, reference in self._outputs.items())
         return {position: value for position, value in alive if value is not None and value.recipe is self}
 
     def seconds_for(self, value: Value) -> float:
@@ -86,6 +93,11 @@ class RegionRecipe(Recipe):
         return self.info.seconds * share * (1 + self.info.index * _TIE_BREAK)
 
     def replay(self, workspace: Workspace) -> None:
+        if self.is_withdrawn and (code := self._call.code) is not None:
+            raise CheckpointError(
+                f"A dropped tensor needs {code} to be called again, but {code.exclusion}. It is no longer "
+                "recomputed, so zero the gradients and run the step again."
+            )
         if self.is_withdrawn:
             raise CheckpointError(
                 "A dropped tensor needs a replay of a region that holds a collective, which the other ranks "
@@ -107,7 +119,7 @@ class RegionRecipe(Recipe):
 
         # Only the first position of each is needed, as a later one is the same storage again.
         first = {value: position for position, value in reversed(wanted.items())}
-        last_needed = max((self.outputs[position][1] for position in first.values()), default=0)
+        last_needed = max((self.complete_at[position] for position in first.values()), default=0)
         inputs = self._copy_inputs(workspace)
         workspace.log(Row.REPLAY, self.index, last_needed)
         call_again(self._call, inputs, receive, last_needed)

@@ -14,17 +14,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import _compat
 from recomputed._graph.log import REGION, ValueInfo
-from recomputed._graph.rows import RegionNote, Row, Source
+from recomputed._graph.rows import REGION_RECIPE, RegionNote, Row, Source
 from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.packed import Kept
 from recomputed._memory.values import SHARED, TrackedStorage, Value
 from recomputed._plan.trace import REPLAY_SECONDS
+from recomputed._record.costs import OPAQUE_FLOPS_PER_BYTE
 from recomputed._record.recipe import Operand
 from recomputed._record.region_recipe import RegionCall, RegionRecipe
 from recomputed._record.storages import Storages
-
-# Until it has been timed, a region is taken to do this much arithmetic for each byte that it saves.
-_FLOPS_PER_BYTE = 200
 
 
 class OpenRegion:
@@ -50,13 +48,14 @@ class OpenRegion:
             if outer is not None and isinstance(operand, Operand):
                 outer._offer_copy(tensor, operand, at + t)
         info = storages.new_info(REGION, 0)
+        info.opaque = self._call.code
         complete = [operand for operand in self.operands if operand is not None]
         if len(complete) == len(self.operands):
             for t, operand in enumerate(complete):
                 if isinstance(operand, Operand):
                     storages.log.add(Row.OPERAND, t, operand.value.index, Source.VALUE)
             recipe = RegionRecipe(self._call, complete)
-            storages.add_recipe(recipe, -1, info)
+            storages.add_recipe(recipe, REGION_RECIPE, info)
             self.resume(recipe)
         self._lockstep_events = storages.lockstep_events
         if storages.advice.timing:
@@ -87,6 +86,7 @@ class OpenRegion:
         return tracked in self.notes[RegionNote.MUST_RECOMPUTE]
 
     def add_saved(self, tracked: TrackedStorage, position: int) -> None:
+        tracked.value.info.is_in_region = True
         if self.recipe is not None and tracked not in self.notes[RegionNote.PARTLY_COPIED]:
             self.note(RegionNote.SAVED, tracked, position)
             self.adopt(tracked, position)
@@ -115,10 +115,15 @@ class OpenRegion:
     def _make(self, value: Value, position: int, complete_at: int) -> None:
         recipe, storages = self.recipe, self._storages
         assert recipe is not None
-        if position not in recipe.outputs and not storages.advice.has_costs:
-            flops = value.nbytes * _FLOPS_PER_BYTE
+        if position not in recipe.complete_at and not storages.advice.has_costs:
+            flops = value.nbytes * OPAQUE_FLOPS_PER_BYTE
             recipe.info.seconds += flops / storages.device.flops_per_second + REPLAY_SECONDS
         storages.set_maker(value, recipe, position, complete_at)
+        value.info.opaque = self._call.code or value.info.opaque
+
+    @property
+    def is_automatic(self) -> bool:
+        return self._call.code is not None
 
     @property
     def needs_lockstep(self) -> bool:

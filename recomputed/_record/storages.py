@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ import torch
 
 from recomputed import _compat
 from recomputed._graph.log import COPY, OUTSIDE, OVERWRITTEN, WEIGHT, Log, ValueInfo
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import RECOMPUTE, Row, Source
 from recomputed._memory.geometry import Geometry, copy_bytes, make_witness
 from recomputed._memory.ledger import Ledger
@@ -21,10 +23,13 @@ from recomputed._record.recipe import Operand, OpRecipe
 from recomputed._record.traits import is_parameter, traits_of
 
 if TYPE_CHECKING:
+    from recomputed._record.function_call import FunctionCall
+    from recomputed._record.probe import Probe
     from recomputed._record.regions import OpenRegion
 
 #: A copy starts at a multiple of this, because a kernel may sum in another order at another alignment.
 ALIGNMENT = 256
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 def feeds_ledger(hooks: _compat.Hooks | None) -> bool:
@@ -45,6 +50,15 @@ class Storages:
         self.scope: str | None = None
         #: Innermost last.
         self.regions: list[OpenRegion] = []
+        self.codes = ledger.verifier.codes
+        #: The outermost custom Function that is running, and the bit of `Context` that says where ops stand.
+        self.function: FunctionCall | None = None
+        self.place = 0
+        #: Watches the running region, if no one has asked for that.
+        self.region_probe: Probe | None = None
+        #: Called for each value that is held, and has no recipe.
+        self.on_stuck: Callable[[ValueInfo], None] | None = None
+        self.copied_bytes = 0
         self.copied: list[TrackedStorage] = []
         self._positions: dict[int, int] = {}
         self._gathered: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -101,11 +115,45 @@ class Storages:
         value.info.maker = recipe.info.index
         self.table.set_recipe(value, recipe, position, complete_at)
 
+    def forbid_call(self, obstacle: str) -> None:
+        """The running Function, if there is one, must not be called again."""
+        function = self.function
+        if function is not None and function.probe is not None:
+            function.probe.forbid(obstacle)
+
+    def forbid_replay(self, obstacle: str) -> None:
+        """Something runs now that must run only once, so nothing around it may be called again unasked."""
+        self.forbid_call(obstacle)
+        if self.region_probe is not None:
+            self.region_probe.forbid(obstacle)
+
+    def note_trunk(self, value: Value, recipe: Recipe) -> None:
+        info = value.info
+        for parent in recipe.inputs:
+            if not (parent.saves or parent.is_lent) and parent.weight is None:
+                info.on_trunk |= parent.info.on_trunk or parent.uses > 1
+                if not parent.anchored:
+                    info.trunk_length = max(info.trunk_length, parent.info.trunk_length + (parent.uses > 1))
+
     # Finding storages
 
     def find(self, storage: torch.UntypedStorage) -> TrackedStorage | None:
         tracked = self.by_id.get(id(storage))
         return tracked if tracked is not None and tracked.storage() is storage else None
+
+    def find_tensor(self, tensor: torch.Tensor) -> TrackedStorage | None:
+        storage = _compat.storage_of(tensor)
+        if storage is None and tensor.layout in _SPARSE_LAYOUTS:
+            # It may share its values with the dense tensor that it was made from.
+            values = torch.ops.aten._values if tensor.is_sparse else torch.ops.aten.values
+            with _compat.unobserved():
+                storage = _compat.storage_of(values(tensor))
+        return None if storage is None else self.find(storage)
+
+    def tracked_since(self, count: int) -> list[TrackedStorage]:
+        """Those still alive that came after the first `count`."""
+        recent = itertools.takewhile(lambda tracked: tracked.index >= count, reversed(self.by_id.values()))
+        return [tracked for tracked in recent if tracked.storage() is not None]
 
     def track(self, tensor: torch.Tensor) -> TrackedStorage | None:
         """The tensor's storage, up to date with any write, or `None` if it cannot be followed."""
@@ -124,14 +172,11 @@ class Storages:
             # Neither says whose it is.
             self.disturb(tracked)
         else:
-            value, version = tracked.value, _compat.version_of(tensor)
-            if version != tracked.version:
+            value = tracked.value
+            if _compat.version_of(tensor) > tracked.version:
                 self.disturb(tracked)
-                tracked.version = version
-                self.log.add(Row.SET_VERSION, tracked.index, self.position(tensor))
-            elif not (
-                storage.resizable() or value.state > SHARED or (value.recipe and value.recipe.is_region)
-            ):
+                self.take_version(tracked, tensor)
+            elif not (storage.resizable() or value.state > SHARED or value.may_meet_numpy):
                 # NumPy has its memory, and writes without a trace. A held one is just a reload's buffer.
                 self.disturb(tracked)
             return tracked
@@ -146,6 +191,8 @@ class Storages:
         is_result = type(value.info.label) is not str
         storage, log = tensor.untyped_storage(), self.log
         tracked = TrackedStorage(log.storage_count, weakref.ref(storage), value, _compat.version_of(tensor))
+        # A dead storage may have had this id, and would hand on its place in the order.
+        self.by_id.pop(id(storage), None)
         self.by_id[id(storage)] = tracked
         log.storage_count += 1
         if is_result:
@@ -209,6 +256,22 @@ class Storages:
             tracked.version += 1
             self.log.add(Row.BUMP_VERSION, tracked.index)
 
+    def take_version(self, tracked: TrackedStorage, tensor: torch.Tensor) -> None:
+        tracked.version = _compat.version_of(tensor)
+        self.log.add(Row.SET_VERSION, tracked.index, self.position(tensor))
+
+    def expose(self, tensor: torch.Tensor, code: OpaqueCode, *, is_written: bool = False) -> None:
+        """Opaque code is about to get it. What cannot be made again has to be copied before a write."""
+        tracked = self.find_tensor(tensor) and (self.track(tensor) or self.find_tensor(tensor))
+        if tracked is None:
+            return
+        value = tracked.value
+        is_relied_on = value.state > SHARED or (value.is_lent and value.claims > 0)
+        if is_relied_on and (is_written or (tracked.weights is None and not code.calls)):
+            self.disturb(tracked)
+        elif tracked.weights is None:
+            value.info.opaque = code
+
     def disturb(self, tracked: TrackedStorage) -> None:
         """The storage is written, or may have been, in a way that cannot be replayed."""
         self._forget_snapshot(tracked)
@@ -231,9 +294,11 @@ class Storages:
             info.saved_last, info.module = old.info.saved_last, old.info.module
         if old.state is SHARED and old.recipe is not None and old.recipe.is_region:
             self.table.set_recipe(old, None)
-        self.table.supersede(
-            tracked, successor, self.ledger.copy_for_replays(old) if old.state > SHARED else None
-        )
+        if old.is_lent:
+            copy = self.ledger.copy_lent_value(old)
+        else:
+            copy = self.ledger.copy_for_replays(old) if old.state > SHARED else None
+        self.table.supersede(tracked, successor, copy)
         if successor.saves and self.regions:
             self.regions[-1].adopt(tracked)
 
@@ -243,6 +308,8 @@ class Storages:
         tracked.witness = make_witness(tensor)
         self.ledger.share(tracked, tensor.untyped_storage())
         self.log.add(Row.SHARE, tracked.index, self.position(tensor))
+        if tracked.value.recipe is None and self.on_stuck is not None:
+            self.on_stuck(tracked.value.info)
 
     def hold_in_place(self, tracked: TrackedStorage, tensor: torch.Tensor) -> None:
         """Keep the storage alive as an anchor."""
@@ -253,6 +320,16 @@ class Storages:
                 self.share(tracked, tensor)
             self.ledger.look()
 
+    def lend(self, tracked: TrackedStorage, tensor: torch.Tensor) -> None:
+        """Let recipes read the program's own storage, for as long as nothing is about to write it."""
+        value = tracked.value
+        if not value.anchored:
+            self.ledger.anchor(value)
+        if value.state is ABSENT:
+            self.share(tracked, tensor)
+        if not value.is_lent:
+            self.table.lend(value)
+
     def reuse_snapshot(self, tracked: TrackedStorage, geometry: Geometry) -> Operand | None:
         if tracked.snapshot is None:
             return None
@@ -262,36 +339,48 @@ class Storages:
             return Operand(value, geometry._replace(offset=geometry.offset - shift) if shift else geometry)
         return None
 
+    def span_of(self, tracked: TrackedStorage, geometry: Geometry) -> tuple[int, int, bool]:
+        """The bytes that a snapshot would have, and whether that is the whole storage."""
+        start, stop = geometry.byte_range()
+        start -= start % ALIGNMENT
+        if 2 * (stop - start) >= tracked.value.nbytes:
+            return 0, max(stop, tracked.value.nbytes), True
+        return start, stop, False
+
     def snapshot(
-        self, tracked: TrackedStorage, tensor: torch.Tensor, most_bytes: int | None = None
+        self, tracked: TrackedStorage, tensor: torch.Tensor, *, is_put_off: bool = False
     ) -> Operand | None:
-        """A private copy for recipes to read, or `None` if it is too large or does not fit."""
+        """A private copy for recipes to read, or `None` if it does not fit. Of a lent value, it can wait."""
         geometry = Geometry.of(tensor)
         operand = self.reuse_snapshot(tracked, geometry)
-        if operand is None:
-            start, stop = geometry.byte_range()
-            start -= start % ALIGNMENT
-            is_whole = 2 * (stop - start) >= tracked.value.nbytes
-            if is_whole:
-                start, stop = 0, max(stop, tracked.value.nbytes)
-            if most_bytes is None or stop - start <= most_bytes:
-                value = self.new_value(COPY, stop - start)
-                self.log.add(Row.SNAPSHOT, tracked.index, self.position(tensor), value.index, is_whole)
-                tracked.snapshot = Snapshot(value, start)
-                self.copied.append(tracked)
+        if operand is None or (tracked.value.is_lent and operand.value.recipe is not None and not is_put_off):
+            start, stop, is_whole = self.span_of(tracked, geometry)
+            value = self.new_value(COPY, stop - start)
+            self.log.add(Row.SNAPSHOT, tracked.index, self.position(tensor), value.index, is_whole)
+            tracked.snapshot = Snapshot(value, start)
+            self.copied.append(tracked)
+            self.copied_bytes += value.nbytes
+            if is_put_off:
+                self._add_copy_recipe(value, tracked.value, tensor, start)
+                tracked.parts = tracked.parts or []
+                tracked.parts.append(tracked.snapshot)
+            else:
                 self._fill(value, tracked.value, tensor, start)
-                operand = self.reuse_snapshot(tracked, geometry)
+            operand = self.reuse_snapshot(tracked, geometry)
         return operand
+
+    def _add_copy_recipe(self, copy: Value, source: Value, tensor: torch.Tensor, start: int) -> None:
+        self.table.add_uses(source)
+        recipe = OpRecipe(CLONE, [Geometry.of_bytes(copy.nbytes, start)], {}, (source,))
+        self.log.add(Row.OPERAND, self.position(tensor), source.index, Source.SPAN, copy.index)
+        self.add_recipe(recipe, CLONE.index, copy.info)
+        self.set_maker(copy, recipe)
+        copy.info.seconds = 2 * copy.nbytes / self.device.bytes_per_second + REPLAY_SECONDS
 
     def _fill(self, copy: Value, source: Value, tensor: torch.Tensor, start: int) -> None:
         copy.info.held_from = self.table.stats.clock
         if source.recipe is not None and not source.recipe.is_region:
-            self.table.add_uses(source)
-            recipe = OpRecipe(CLONE, [Geometry.of_bytes(copy.nbytes, start)], {}, (source,))
-            self.log.add(Row.OPERAND, self.position(tensor), source.index, Source.SPAN, copy.index)
-            self.add_recipe(recipe, CLONE.index, copy.info)
-            self.set_maker(copy, recipe)
-            copy.info.seconds = 2 * copy.nbytes / self.device.bytes_per_second + REPLAY_SECONDS
+            self._add_copy_recipe(copy, source, tensor, start)
             is_planned_away = self.advice.action_for(copy.info) is RECOMPUTE
             if is_planned_away and missing_ancestry(copy, trust_claims=True) is not None:
                 return

@@ -34,7 +34,7 @@ def traits_of(
         | _LEAF * base.is_leaf
         | _VIEW * (base is not tensor)
         | _RESIZABLE * tensor.untyped_storage().resizable()
-        | _WRITTEN * (is_followed and _compat.version_of(tensor) != tracked.version)  # type: ignore[union-attr]
+        | _WRITTEN * (is_followed and _compat.version_of(tensor) > tracked.version)  # type: ignore[union-attr]
         | _COVERS * (overwritten and covers_storage(tensor))
     )
 

@@ -89,7 +89,7 @@ def _hand_out(step: Step, saved: Saved, context: int) -> torch.Tensor:
     assert storage is not None
     if context & _IN_CUSTOM_NODE and value.state is not SHARED:
         # Its kernels may overwrite what they are given, as Inductor's do.
-        if value.recipe is not None and value.recipe.is_region and context & _KEEPS_GRAPH:
+        if value.info.is_in_region and context & _KEEPS_GRAPH:
             storage = copy_bytes(step.table.device, storage, 0, value.nbytes)
         elif value.recipe is not None or value.parcel is not None or value.uses:
             successor = Value.new(value.log, value.info, value.nbytes)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import _compat
+from recomputed._compat.patches import Patch
+from recomputed._graph.log import ValueInfo
+from recomputed._graph.rows import Context
 from recomputed._memory.packed import Kept, Packed
 from recomputed._native import pool
 from recomputed._step import pressure
@@ -31,11 +36,15 @@ class Block:
         self.is_async = False
         #: Begun at the first tensor that needs a gradient, which is what names the compute device.
         self.step: Step | None = None
+        self._place = 0
         self._scope: str | None = None
         self._scope_policy: CheckpointPolicy | None = None
         self._begun: list[Step] = []
         self._passed_over: set[torch.device] = set()
         self._cleanup = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()
+        #: Called for each value that the step holds, and has no recipe for.
+        self.on_stuck: Callable[[Block, Step, ValueInfo], None] | None = None
         self._thread = threading.get_ident()
         self._has_backed_off: bool | None = None
 
@@ -68,6 +77,10 @@ class Block:
             self.step.runtime.peaks.total_bytes = None
         self.step = step
         self._begun.append(step)
+        step.set_place(self._place)
+        if self.on_stuck is not None:
+            step.storages.on_stuck = functools.partial(self.on_stuck, self, step)
+            self._patches.callback(setattr, step.storages, "on_stuck", None)
         self.set_scope(self._scope, self._scope_policy)
         monitor, step.peaks = step.ledger.limit.monitor, step.runtime.peaks
         if monitor is not None:
@@ -97,6 +110,43 @@ class Block:
             if scope is not None:
                 self.step.leave_script("the step is a pipeline's")
 
+    @contextlib.contextmanager
+    def at(self, place: int) -> Iterator[None]:
+        """`place` is the bit of `Context` that says where the ops in the meantime stand."""
+        before = self._place if self.step is None else self.step.storages.place
+        try:
+            self._set_place(place)
+            yield
+        finally:
+            self._set_place(before)
+
+    def _set_place(self, place: int) -> None:
+        self._place = place & Context.IN_UNRECORDED_CODE
+        if self.step is not None:
+            self.step.set_place(place)
+
+    @_compat.never_compiled
+    def enter_excluded(self, name: str, arguments: object, undo: contextlib.ExitStack) -> None:
+        self.note_exclusion(name)
+        if self.step is not None:
+            leaves, _ = _compat.tree_flatten(arguments)
+            self.step.note_function([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        undo.enter_context(self.at(Context.IN_UNRECORDED_CODE))
+
+    def note_exclusion(self, name: str, reason: str | None = None) -> None:
+        if self.step is not None:
+            storages, obstacle = self.step.storages, f"it calls {name}, which is excluded"
+            storages.forbid_replay(obstacle)
+            self.step.stats.obstacle = f"{name} is excluded" + (f", as {reason}" if reason else "")
+            if storages.function is not None:
+                storages.function.obstacle = obstacle
+
+    def at_end(self, callback: Callable[[], object]) -> None:
+        self._patches.callback(callback)
+
+    def until_end(self, patch: Patch) -> None:
+        self._patches.enter_context(patch.applied())
+
     def pack(self, tensor: torch.Tensor) -> Packed:
         step = self.step
         if (step is None or tensor.device != step.storages.torch_device) and type(tensor) in _PLAIN_TYPES:
@@ -105,7 +155,7 @@ class Block:
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False
-        with self._cleanup:
+        with self._cleanup, self._patches:
             if self.step is not None:
                 self._cleanup.callback(self.step.runtime.peaks.end_block, has_failed=error is not None)
             if error is None:

@@ -15,7 +15,7 @@ from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.packed import Kept
 from recomputed._memory.values import ABSENT, POLICIES, TrackedStorage, Value, weak_storage
 from recomputed._record.ops import CAST
-from recomputed._record.recipe import Operand
+from recomputed._record.recipe import Operand, OpRecipe
 from recomputed._record.region_recipe import RegionCall
 from recomputed._record.regions import OpenRegion
 from recomputed._step.saved import Saved, Taken, ask
@@ -31,6 +31,7 @@ def pack(
 ) -> Saved | None:
     """`None` for a tensor that is to be kept as plain autograd keeps it."""
     storages, table, stats = step.storages, step.table, step.stats
+    storages.forbid_call("it builds a graph of its own")
     tracked = storages.track(tensors[0]) if tensors else None
     if tracked is None or tracked.weights is not None:
         if step.ledger.limit.monitor is not None:
@@ -41,6 +42,11 @@ def pack(
     if region is not None and region.insists_on(tracked):
         policy = CheckpointPolicy.MUST_RECOMPUTE
     table.set_policy(value, policy or value.policy or (None if value.saves else step.scope_policy))
+    if policy is CheckpointPolicy.MUST_SAVE and isinstance(value.recipe, OpRecipe) and value.recipe.is_opaque:
+        # A selective context has asked that this custom op run once, and a check of a replay would run it
+        # too.
+        table.set_recipe(value, None)
+        value.info.maker = None
     if not value.saves:
         if step.advice.pattern is None:
             value.info.module = step.module_names.current()
@@ -115,7 +121,7 @@ def exit_region(step: Step, tensors: object, inputs: Sequence[Kept] | None) -> l
     """If it has to replay like a region on its own, return its inputs as saved tensors."""
     region = step.storages.regions.pop()
     try:
-        if inputs is None or not region.needs_lockstep:
+        if inputs is None or not region.needs_lockstep or region.is_automatic:
             return None
         step.log.close("a region holds a collective, or reads sharded weights")
         saved = [_save_input(step, *pair) for pair in zip(region.operands, inputs, strict=True)]

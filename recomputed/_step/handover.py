@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from recomputed import _compat
-from recomputed._graph.rows import ROW_LENGTH, RegionNote, Row, Source
+from recomputed._graph.log import COPY
+from recomputed._graph.rows import FUNCTION_RECIPE, REGION_RECIPE, ROW_LENGTH, RegionNote, Row, Source
 from recomputed._memory.geometry import Geometry
 from recomputed._memory.values import (
     POLICIES,
@@ -16,6 +17,7 @@ from recomputed._memory.values import (
     Weight,
     weak_storage,
 )
+from recomputed._record.functions import FunctionRecipe
 from recomputed._record.ops import BY_INDEX
 from recomputed._record.recipe import Blank, Operand, OpRecipe, settings_for
 from recomputed._record.region_recipe import RegionRecipe
@@ -31,6 +33,7 @@ def rebuild(step: Step, native: NativeRun) -> None:
     log, run = step.log, native.run
     log.start_like(native.script.log, run.position, native.infos())
     log.storage_count, log.recipe_count, log.save_count = run.counts()
+    step.storages.copied_bytes = sum(info.nbytes for info in log.infos if info.label is COPY)
     for info in log.infos:
         step.advice.compare(info)
         step.recorder.visits[info.site] = info.visit
@@ -53,6 +56,7 @@ class _Rebuilder:
         self._tracked: dict[int, TrackedStorage] = {}
         #: The values whose state is yet to be filled in. Chains are too long for recursion.
         self._pending: list[Value] = []
+        self._snapshots: list[Snapshot] = []
 
     def run(self) -> None:
         step, table = self._step, self._table
@@ -74,6 +78,11 @@ class _Rebuilder:
         while self._pending:
             value = self._pending.pop()
             anchors += [value] * self._fill_in(value, owners.get(value))
+        for part in self._snapshots:
+            assert part.value.recipe is not None
+            (source,) = part.value.recipe.inputs
+            if source.is_lent and source.tracked is not None:
+                source.tracked.parts = [*(source.tracked.parts or ()), part]
         for packed, index, geometry, witness, version in self._run.saves():
             packed.successor = add_save(
                 step, packed.index, self._tracked[index], Geometry(*geometry), witness
@@ -102,7 +111,7 @@ class _Rebuilder:
     def _fill_in(self, value: Value, tracked: TrackedStorage | None) -> bool:
         """Return whether it is an anchor."""
         table = self._table
-        _, storage, is_counted, is_anchor, policy, uses, n, position, complete_at, start, weight = (
+        _, storage, is_counted, is_anchor, is_lent, policy, uses, n, position, complete_at, start, weight = (
             self._run.value(value.index)
         )
         table.set_policy(value, POLICIES[policy])
@@ -112,6 +121,8 @@ class _Rebuilder:
             table.set_recipe(value, recipe, position, complete_at)
             if isinstance(recipe, RegionRecipe) and start >= 0:
                 recipe.copied_from[position] = start
+            elif start >= 0:
+                self._snapshots.append(Snapshot(value, start))
         if weight is not None:
             owner, version, storage, index = weight
             table.make_weight(value, Weight(owner, version, weak_storage(storage)))
@@ -123,6 +134,10 @@ class _Rebuilder:
             table.hold(value, storage)
         elif storage is not None and tracked is not None:
             table.share(tracked, storage)
+            if is_lent:
+                table.lend(value)
+        if value.index in self._native.expected:
+            self._step.ledger.verifier.expected[value] = self._native.expected[value.index]
         if value.index in self._native.parcels:
             table.add_parcel(value, self._native.parcels[value.index])
         return bool(is_anchor)
@@ -130,9 +145,13 @@ class _Rebuilder:
     def _recipe(self, n: int) -> Recipe:
         if n not in self._recipes:
             op, info, args, operands, setting_values, draw = self._run.recipe(n)
-            recipe = (
-                self._region(n, operands) if op < 0 else self._op(op, args, operands, setting_values, draw)
-            )
+            if op == REGION_RECIPE:
+                recipe = self._region(n, operands)
+            elif op == FUNCTION_RECIPE:
+                views = [Operand(self._value(value), Geometry(*geometry)) for *_, value, geometry in operands]
+                recipe = FunctionRecipe(self._native.functions[n], views)
+            else:
+                recipe = self._op(op, args, operands, setting_values, draw)
             recipe.index, recipe.info = n, self._step.log.infos[info]
             self._recipes[n] = recipe
         return self._recipes[n]

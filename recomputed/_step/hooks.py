@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -26,10 +27,13 @@ from recomputed._memory.packed import (
     is_borrowed,
     unpack,
 )
-from recomputed._record.functions import announced, announcing_saves, take_announcement
+from recomputed._record.announcements import announced, announcing_saves, take_announcement
 from recomputed._record.ops import OPS, Op, describe
 from recomputed._record.recipe import tensors_in
+from recomputed._step import exclusions
 from recomputed._step.block import BLOCK_KEY, Block
+from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
+from recomputed._step.functions import RunningFunction
 from recomputed._step.identity import Constant, FunctionInput
 from recomputed._step.native_run import NativeRun, intercept_known_ops
 from recomputed._step.step import Phase, Step, keep
@@ -78,14 +82,13 @@ class ThreadHooks(_compat.DispatchMode):
                     break
         if step is None or op.wraps_memory:
             return op.call(*args, **kwargs)
+        # In a Function, a view may be the only sign that a kernel is about to get the tensor.
+        if op.is_view and (not step.storages.place or torch.is_inference_mode_enabled()):
+            return op.call(*args, **kwargs)
         if step.phase is Phase.NATIVE:
             if not self._is_redispatching and isinstance(func, _compat.OpOverload):
                 return self._redispatch(step, op, args, kwargs)
             step.hand_over()
-        if not (_compat.forward_ad_enabled() or torch.is_inference_mode_enabled()):
-            step.note_function()
-        elif op.is_view:
-            return op.call(*args, **kwargs)
         return step.recorder.run(op, args, kwargs)
 
     def _redispatch(self, step: Step, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,8 +122,6 @@ class ThreadHooks(_compat.DispatchMode):
                 return Hooked(tensor, self._outer_hooks)
             return Kept(tensor) if tensor.requires_grad else Constant(tensor, Kept(tensor))
         is_function_input = take_announcement(tensor) if announced.tensors else None
-        if is_function_input is not None and block.step is not None:
-            block.step.note_function(tensor)
         native = self._attached
         packed: Any = native and not is_borrowed(tensor) and native.extension.pack(block.step, tensor)
         if packed is True:
@@ -202,11 +203,15 @@ def open_block(block: Block) -> None:
     hooks = _local.hooks
     if hooks is None:
         hooks = _local.hooks = ThreadHooks()
-        _backward_wrapper.acquire(hooks)
-        announcing_saves.acquire(hooks)
+        for patch in _PATCHES:
+            patch.acquire(hooks)
         hooks.install()
     hooks.detach()
     hooks.blocks[_current_task()] = block
+    for module in exclusions.modules:
+        block.until_end(
+            patches.around_module_call(module, functools.partial(_around_excluded, type(module).__name__))
+        )
 
 
 def close_block(block: Block) -> None:
@@ -216,8 +221,8 @@ def close_block(block: Block) -> None:
         hooks.blocks = {owner: other for owner, other in hooks.blocks.items() if other is not block}
         if not hooks.blocks:
             hooks.remove()
-            _backward_wrapper.release(hooks)
-            announcing_saves.release(hooks)
+            for patch in _PATCHES:
+                patch.release(hooks)
             announced.tensors.clear()
             _local.hooks = None
     # Ctrl-C at the end of a backward can leave it there, and the next block would pass for a nested one.
@@ -260,7 +265,62 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
             raise
 
 
-_backward_wrapper = patches.around_backward(_around_backward)
+@_compat.never_compiled
+def recorded_block() -> Block | None:
+    """The block that ops go to now. In backward, in a replay and inside a kernel there is none."""
+    hooks = _local.hooks
+    if hooks is None or hooks not in _compat.dispatch_modes() or _compat.is_tracing():
+        return None
+    return hooks.blocks.get(None) or hooks.current_block()
+
+
+@_compat.not_compiled_itself
+def _around_forward(
+    function: type, forward: Callable[..., Any], is_recorded: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    block = recorded_block()
+    if block is None:
+        return forward(*args, **kwargs)
+    running = RunningFunction(block, function, forward, args, kwargs)
+    try:
+        # After a graph break, Dynamo would compile this call, and not a second one.
+        running.enter(is_recorded=is_recorded and not _compat.dynamo_callback())
+        result = forward(*args, **kwargs)
+        running.leave(result)
+        return result
+    finally:
+        running.close()
+
+
+@_compat.not_compiled_itself
+def _around_excluded(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    block = recorded_block()
+    if block is None:
+        return call(*args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        block.enter_excluded(name, (args, kwargs), undo)
+        return call(*args, **kwargs)
+
+
+@_compat.never_compiled
+def _around_cross_entropy(whole: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    block = None if torch.compiler.is_compiling() else recorded_block()
+    step, hooks, top = block and block.step, _local.hooks, _compat.saved_tensor_hooks()
+    # Inside a region or a checkpoint, a replay would have to make the same choice.
+    if step and hooks and top and top[0] == hooks.pack and len(args) == 6 and torch.is_grad_enabled():
+        logits, target, weight, reduction, ignore_index, label_smoothing = args
+        if can_be_chunked(logits, target, weight, label_smoothing) and step.lacks_room_for_loss(logits):
+            unrecorded = functools.partial(hooks.paused, keeps_packing=True)
+            return chunked_cross_entropy(logits, target, weight, reduction, ignore_index, unrecorded)
+    return whole(*args, **kwargs)
+
+
+_PATCHES = (
+    patches.around_backward(_around_backward),
+    patches.around_forward(_around_forward),
+    patches.around_cross_entropy(_around_cross_entropy),
+    announcing_saves,
+)
 
 
 def _leave_blocks_in_child() -> None:

@@ -16,12 +16,15 @@ from offload import Parcel, Transfer
 from recomputed import _compat
 from recomputed._graph.log import ValueInfo, copy_of
 from recomputed._graph.rows import ROW_LENGTH, Action, Row
+from recomputed._memory.checksums import checksum
 from recomputed._memory.packed import Kept
 from recomputed._memory.stats import profiler_label
 from recomputed._memory.streams import Fence
 from recomputed._memory.values import POLICIES
+from recomputed._memory.verify import Expected
 from recomputed._native import build
 from recomputed._plan.pattern import Pattern, Script
+from recomputed._record.function_call import FunctionCall
 from recomputed._record.ops import BY_INDEX
 from recomputed._record.randomness import Draw, watch_draw
 from recomputed._record.recipe import run_as_before, settings_for
@@ -73,6 +76,10 @@ class NativeRun:
         self._transfers: dict[int, tuple[Transfer, bool | None]] = {}
         #: By recipe: the call, and those of its inputs that have no copy.
         self.regions: dict[int, tuple[RegionCall, list[Kept | None]]] = {}
+        #: By recipe.
+        self.functions: dict[int, FunctionCall] = {}
+        #: By value.
+        self.expected: dict[int, Expected] = {}
         #: The call, how many inputs it has, its recipe or -1, and the length of the log when it began.
         self.open_regions: list[tuple[RegionCall, int, int, int]] = []
         self._fences: list[Fence | None] = []
@@ -150,8 +157,17 @@ class NativeRun:
                 copied = {operand[0] for operand in self.run.recipe(recipe)[3]}
                 self.regions[recipe] = call, [None if t in copied else each for t, each in enumerate(inputs)]
             self.open_regions.append((call, len(inputs), recipe, self.run.event_position))
+        elif kind is Row.LEAVE_FUNCTION and has_matched:
+            (call,), recipe = args, self.run.counts()[1] - 1
+            if recipe >= call.recipes_before and self.run.is_function(recipe):
+                self.functions[recipe] = call
         elif kind is Row.EXIT_REGION and has_matched:
             self.open_regions.pop()
+
+    def end_block(self) -> None:
+        if self.run.is_on_script and not self.run.has_saves:
+            self.functions.clear()
+            self.expected.clear()
 
     def next_row(self) -> str:
         at = self.run.position * ROW_LENGTH
@@ -240,7 +256,14 @@ class NativeRun:
 
     def _let_go(self) -> None:
         self.run.clear()
-        for each in (self.parcels, self._transfers, self.regions, self.open_regions):
+        for each in (
+            self.parcels,
+            self._transfers,
+            self.regions,
+            self.open_regions,
+            self.functions,
+            self.expected,
+        ):
             each.clear()
 
     # For the C++
@@ -281,9 +304,6 @@ class NativeRun:
         self._limit.outlook.note(self.run.take_recent_bytes())
         self._step.enter_backward(self._measured_bytes, self.run.clock, was_short=self.script.was_limited)
 
-    def note_function(self) -> None:
-        self._step.note_function()
-
     def ask_policy(self, value: int, tensor: torch.Tensor, nbytes: int) -> int:
         return POLICIES.index(ask(self._step.policy, self._info(value).label, tensor, nbytes))
 
@@ -308,6 +328,21 @@ class NativeRun:
         call, kept = self.regions[recipe]
         inputs = [each or copies.pop(t) for t, each in enumerate(kept)]
         call_again(call, inputs, self.run.receive, last_needed)
+
+    @_locked
+    def call_function(self, recipe: int, operands: list[torch.Tensor]) -> list[torch.UntypedStorage | None]:
+        return self.functions[recipe].replay(operands)
+
+    @_locked
+    def take_checksum(self, value: int, storage: torch.UntypedStorage, recipe: int, position: int) -> None:
+        view = self.functions[recipe].views.get(position) if recipe in self.functions else None
+        self.expected[value] = Expected(checksum(self._table.device, storage, view), view, is_lasting=True)
+
+    @_locked
+    def compare(self, value: int, storage: torch.UntypedStorage) -> bool:
+        """After a mismatch, Python takes over, replays once more and raises."""
+        verifier = self._runtime.ledger.verifier
+        return verifier.compare(self.expected[value], storage, self._info(value), self.script.log.infos)
 
     def begin_chain(self, value: int) -> None:
         self._chains.append((value, scope := contextlib.ExitStack()))

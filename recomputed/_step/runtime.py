@@ -48,7 +48,7 @@ class Runtime:
         self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
         self._side_stream = side_stream
         self._limit = Limit(device, budget)
-        self._verifier = Verifier()
+        self._verifier = Verifier(device)
         self.ledger = self._new_ledger()
         self.lock = threading.RLock()
         self._depth = 0
@@ -89,6 +89,8 @@ class Runtime:
         if had_failed and self.store.failure is None:
             # The next failure is news again.
             self._warned = self.ledger.tier_fell_short = False
+        if self._verifier.codes.has_changed:
+            self.learner.forget_scripts()
         limit.begin_step(table.measured_bytes, was_short=table.stats.evicted)
         advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link_of(self.store))
         self.ledger.begin_step(log, advice)

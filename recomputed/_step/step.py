@@ -16,13 +16,14 @@ from recomputed import _compat
 from recomputed._budget.modules import ModuleNames
 from recomputed._budget.peak import PeakWatch
 from recomputed._graph.log import Log, ValueInfo
-from recomputed._graph.rows import Row
+from recomputed._graph.rows import Context, Row
 from recomputed._memory import invariants
 from recomputed._memory.packed import Kept, is_borrowed
 from recomputed._memory.queue import Queue
 from recomputed._memory.values import ABSENT, POLICIES, TrackedStorage, Value
 from recomputed._plan.pattern import Script
-from recomputed._record.functions import function_arguments
+from recomputed._record import functions
+from recomputed._record.function_call import FunctionCall
 from recomputed._record.recorder import Recorder
 from recomputed._record.region_recipe import RegionCall
 from recomputed._record.storages import Storages
@@ -73,7 +74,7 @@ class Step:
         #: Set if the step is a scheduler's.
         self.peaks: PeakWatch | None = None
         self.queue: Queue | None = None
-        self._backward_id = self._function_number = -1
+        self._backward_id = -1
         #: Set for as long as the phase is `NATIVE`, and kept if the step ends that way.
         self.native = NativeRun.begin(self)
         self.phase = Phase.PYTHON if self.native is None else Phase.NATIVE
@@ -167,14 +168,53 @@ class Step:
         saved: Taken | None = self._event(Row.PACK, number, position, tensors, forward.pack, policy, position)
         return keep(tensor) if saved is None else saved
 
-    def note_function(self, *saved: torch.Tensor) -> None:
-        """A custom Function is running. Its kernels may write what it is given, and what it saves."""
-        number, tensors = _compat.next_node_number(), list(saved)
-        if number != self._function_number:
-            self._function_number = number
-            tensors += function_arguments()
+    def note_function(self, tensors: Sequence[torch.Tensor]) -> None:
+        """A custom Function that is not recorded gets these. Its kernels may write them."""
         if tensors:
             self._event(Row.FUNCTION, 0, 0, tensors, lambda step, tensors: step.recorder.disturb(tensors))
+
+    def enter_function(self, call: FunctionCall, *, is_trusted: bool) -> None:
+        def enter(step: Step, _: object) -> None:
+            functions.enter(step.storages, call, is_trusted=is_trusted)
+
+        self._event(Row.ENTER_FUNCTION, call.code.index, 0, call.tensors, enter)
+        log = self.log
+        counts = (log.storage_count, log.recipe_count) if self.native is None else self.native.run.counts()
+        call.storages_before, call.recipes_before = counts[:2]
+        self.storages.function = call
+        self.set_place(Context.IN_OPAQUE_FUNCTION if call.code.has_kernels else Context.IN_PLAIN_FUNCTION)
+
+    def leave_function(self, call: FunctionCall) -> None:
+        if call.code.has_kernels:
+            call.note_views()
+            event = len(call.operands), bool(call.obstacle), call.event_tensors
+        else:
+            event = 0, False, call.tensors + call.results
+        self._event(
+            Row.LEAVE_FUNCTION, *event, lambda step, _, call: functions.leave(step.storages, call), call
+        )
+        self.storages.function = None
+
+    def end_function(self, call: FunctionCall) -> None:
+        has_raised, self.storages.function = self.storages.function is call, None
+        self.set_place(0)
+        if has_raised and self.is_valid and not self.runtime.is_interrupted:
+            # It may have written its arguments half way.
+            self.note_function(call.tensors)
+
+    def set_place(self, place: int) -> None:
+        """`place` is the bit of `Context` that says where the next ops stand, or 0."""
+        self.storages.place = int(place)
+        if self.native is not None:
+            self.native.run.place = int(place)
+
+    def lacks_room_for_loss(self, logits: torch.Tensor) -> bool:
+        """Whole, a cross-entropy needs three tensors of this size at once."""
+        if logits.device != self.storages.torch_device or self.storages.place:
+            return False
+        used_bytes = self.table.used_bytes + (0 if self.native is None else self.native.run.used_bytes)
+        self.stats.logit_bytes = logits.nbytes
+        return 3 * logits.nbytes > self.ledger.limit.aim_bytes - used_bytes
 
     def hint(self, tensors: Sequence[torch.Tensor], policy: CheckpointPolicy) -> None:
         """For if these come to be saved."""
@@ -194,6 +234,7 @@ class Step:
         self._event(Row.END_FORWARD, 0, 0, (), Step._end_forward)
 
     def _end_forward(self, _: object) -> None:
+        self.storages.forbid_call("it runs a backward")
         self.storages.end_forward()
         # Backward is about to run unrecorded, and its hooks may write whatever the program holds.
         self.storages.untrack(keep=lambda value: value.saves or value.state is not ABSENT)
@@ -263,6 +304,8 @@ class Step:
     def _end_block(self, _: object) -> None:
         try:
             self.storages.end_forward()
+            for tracked in self.ledger.recall_lent_values():
+                self.storages.disturb(tracked)
         finally:
             self.storages.untrack(keep=lambda value: False)
             self._end_backward()
@@ -270,6 +313,10 @@ class Step:
     def _end(self, kind: Row, work: Callable[[Step, object], None]) -> None:
         self._event(kind, 0, 0, (), work)
         native, limit, runtime = self.native, self.ledger.limit, self.runtime
+        if self.ledger.verifier.has_pending:
+            runtime.run(self.ledger.verifier.finish)
+        if kind is Row.END_BLOCK and native is not None:
+            native.end_block()
         if kind is Row.END_BACKWARD and self.phase is not Phase.PAST:
             limit.outlook.end_backward(self.stats.clock if native is None else native.run.clock)
             if self.peaks is not None:
@@ -306,6 +353,8 @@ class Step:
         has_repeated = native is not None and native.run.is_at_end
         if native is not None and (native.run.has_saves or not has_repeated):
             self.hand_over(makes_room=False)
+        if self.storages.codes.has_changed:
+            self.log.close("it has shown what some opaque code does")
         self.log.close()
         if self.log.obstacle is not None:
             _log.debug("no later step can repeat this one natively: %s", self.log.obstacle)

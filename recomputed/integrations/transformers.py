@@ -6,21 +6,24 @@ Its callbacks have no event before a micro-batch and none on an exception, so `t
 from __future__ import annotations
 
 import functools
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 import recomputed
 from recomputed import RecomputeScheduler
 from recomputed.integrations._adapting import check_scheduler, figures, wrap_method
 
-__all__ = ["attach"]
+__all__ = ["attach", "use_regions"]
 
 # Where `transformers` keeps the function that a module checkpoints itself with.
 _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+_SWITCH = "_set_gradient_checkpointing"
 
 
 def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
@@ -34,9 +37,9 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
     check_scheduler(scheduler)
 
     def training_step(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Not once and for all: `train` resets the function, and may build a new model.
+        # Not once and for all: `train` may build a new model.
         assert trainer.model is not None
-        _adopt_checkpoints(trainer.model)
+        use_regions(trainer.model)
         with scheduler:
             return inner(*args, **kwargs)
 
@@ -47,6 +50,41 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
 
     wrap_method(trainer, "training_step", training_step)
     wrap_method(trainer, "log", log)
+
+
+def use_regions(model: torch.nn.Module) -> None:
+    """Make the model's own checkpoints `recomputed.checkpoint` regions, now and whenever it turns them on.
+
+    Under a scheduler they then replay only when the budget needs it. `attach` does this by itself.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}. Pass trainer.model.")
+    _adopt_checkpoints(model)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and _SWITCH not in vars(module):
+            vars(module)[_SWITCH] = _Switch(module)
+
+
+class _Switch:
+    """Stands for the one method through which a model's checkpointing goes on and off. It can be pickled."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        # With a cycle, `del model` would free no memory.
+        self._model = weakref.ref(model)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return _Switch, (self._model(),)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`transformers` reads the method's signature."""
+        return types.MethodType(getattr(type(self._model()), _SWITCH), self._model())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        model = self._model()
+        assert model is not None
+        self.__wrapped__(*args, **kwargs)
+        _adopt_checkpoints(model)
 
 
 def _adopt_checkpoints(model: torch.nn.Module) -> None:

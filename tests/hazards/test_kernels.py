@@ -1,13 +1,12 @@
 """Kernels that write behind the dispatcher, inside a custom Function."""
 
 import contextlib
-import inspect
 
 import pytest
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-from recomputed import CheckpointPolicy
+from recomputed import CheckpointPolicy, never_recompute
 from recomputed._memory.verify import Verifier
 from tests.hazards import kernels
 from tests.hazards.ways import Model, Way
@@ -17,7 +16,7 @@ from tests.support import always, scheduler_with
 @pytest.fixture(params=["recompute", "offload", "planner"])
 def way(request):
     """These kernels run on the host only."""
-    with contextlib.closing(Way(request.param, torch.device("cpu"))) as way:
+    with contextlib.closing(Way(request.param, torch.device("cpu"), learning_steps=2)) as way:
         yield way
 
 
@@ -81,10 +80,6 @@ def test_a_kernel_writes_a_tensor_in_a_container(way, array, wrap):
     way.check(layer)
 
 
-@pytest.mark.skipif(
-    not inspect.ismethod(torch.autograd.Function.apply),
-    reason="this torch has no frame to read arguments from",
-)
 def test_a_function_that_runs_no_op_writes_a_second_argument(way, array):
     def layer(model, x):
         residual = x.detach().cos()
@@ -113,8 +108,12 @@ def test_a_bare_kernel_is_caught_by_the_first_replay():
         assert way.check(layer).kept_bytes > way.check(lambda model, x: x.sin()).kept_bytes
 
 
-def test_must_recompute_is_refused_for_the_result_of_a_kernel():
+def test_must_recompute_is_refused_for_the_result_of_a_kernel_that_is_excluded():
+    @never_recompute
+    class Excluded(kernels.FillsItsOutput):
+        pass
+
     model = Model(torch.device("cpu"), 0)
     scheduler = scheduler_with(policy=always(CheckpointPolicy.MUST_RECOMPUTE))
     with pytest.raises(CheckpointError, match="code that the recorder cannot see into"), scheduler:
-        model.loss(lambda model, x: kernels.FillsItsOutput.apply(x, kernels.through_pointer)).backward()
+        model.loss(lambda model, x: Excluded.apply(x, kernels.through_pointer)).backward()

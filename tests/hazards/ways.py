@@ -57,7 +57,9 @@ def plain_backward(model, loss):
 class Way:
     """One of: recompute forced, offload forced, and the planner at half of the memory."""
 
-    def __init__(self, name, device):
+    def __init__(self, name, device, learning_steps=0):
+        """`learning_steps` are those in which the scheduler finds out what a Function's kernels do."""
+        self.learning_steps = learning_steps
         self.name = name
         self.device = device
         self.scheduler = None
@@ -89,9 +91,8 @@ class Way:
 
         self.start(lambda scheduler: step(scheduler, 0))
         is_native = build.load() is not None
-        for seed in range(
-            (3 if self.name == "planner" else 2) + is_native * (2 if self.name == "planner" else 1)
-        ):
+        steps = (3 if self.name == "planner" else 2) + is_native * (2 if self.name == "planner" else 1)
+        for seed in range(steps + is_native * self.learning_steps):
             assert_identical(step(self.scheduler, seed), step(contextlib.nullcontext(), seed))
             report = self.assert_evicted()
             assert_nothing_held(self.scheduler)

@@ -89,19 +89,19 @@ def test_a_compiled_model_stays_compiled_and_its_tensors_are_offloaded(model, co
     assert scheduler.report().offloaded_bytes >= LAYERS * ROWS * 4 * WIDTH * 4
 
 
-def test_compiled_blocks_are_kept_without_a_region_and_rebuilt_through_one(model):
+@pytest.mark.parametrize("join", [lambda blocks: nn.Sequential(*blocks), in_regions], ids=["bare", "regions"])
+def test_compiled_blocks_are_called_again(model, join):
     backend = Backend()
     blocks = [torch.compile(block, backend=backend.compile, fullgraph=True) for block in model]
+    roomy = scheduler_with()
     expected = gradients(model, nn.Sequential(*blocks))
-    roomy = recomputing()
     assert_identical(gradients(model, nn.Sequential(*blocks), roomy), expected)
-    assert roomy.report().recomputed_bytes == 0
 
     limit_bytes = roomy.report().kept_bytes * 6 // 10
     scheduler = scheduler_with(limit_bytes)
-    for _ in range(3):
+    for _ in range(6):
         backend.calls = 0
-        assert_identical(gradients(model, in_regions(blocks), scheduler), expected)
+        assert_identical(gradients(model, join(blocks), scheduler), expected)
         assert LAYERS < backend.calls <= 2 * LAYERS
     assert scheduler.report().peak_activation_bytes <= limit_bytes
     assert backend.graphs == 1
@@ -164,3 +164,26 @@ def test_a_retained_session_survives_inductor_overwriting_its_saved_tensors(devi
             with recomputed.recompute_session_ctx("retained", retain_on_unpack=True):
                 assert_identical(twice(y), [expected] * 2)
             recomputed.clear_recompute_session("retained")
+
+
+def test_a_whole_compiled_model_that_does_not_fit_is_told_to_compile_its_blocks(model):
+    compiled, roomy = torch.compile(model, backend="aot_eager"), scheduler_with()
+    gradients(model, compiled, roomy)
+    half = roomy.report().kept_bytes // 2
+    with pytest.raises(recomputed.BudgetError, match=r"no tier lowers it.*block\.compile\(\)") as caught:
+        gradients(model, compiled, scheduler_with(half, disk="1GiB"))
+    gradients(model, compiled, scheduler_with(caught.value.needed_bytes, disk="1GiB"))
+    blocks = nn.Sequential(*(torch.compile(block, backend="aot_eager") for block in model))
+    gradients(model, blocks, scheduler_with(half, disk="1GiB"))
+
+
+def test_a_compiled_block_updates_its_statistics_once(device):
+    def run(scope):
+        torch.manual_seed(0)
+        layers = [nn.Sequential(Block(), nn.BatchNorm1d(WIDTH)).to(device) for _ in range(LAYERS)]
+        model = nn.Sequential(*(torch.compile(layer, backend="aot_eager") for layer in layers))
+        return [gradients(model, model, scope) for _ in range(5)], list(model.buffers())
+
+    scheduler = recomputing()
+    assert_identical(run(scheduler), run(None))
+    assert scheduler.report().recomputed_bytes > 10 * scheduler.report().kept_bytes

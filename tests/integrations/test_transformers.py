@@ -1,16 +1,20 @@
+import copy
 import dataclasses
 import functools
+import pickle
+import weakref
 
 import pytest
 import torch
 
 import recomputed
+from tests.hazards.ways import no_cycle_collector
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from recomputed.integrations.transformers import attach  # noqa: E402
+from recomputed.integrations.transformers import attach, use_regions  # noqa: E402
 
 LAYERS, VOCABULARY = 2, 64
 ARGUMENTS = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
@@ -178,3 +182,40 @@ def test_trainers_finder_shrinks_the_batch_until_the_budget_is_met(make_trainer)
     trainer = make_trainer(scheduler_with("400KiB"), **options)
     assert trainer.train().global_step == 1
     assert trainer.state.train_batch_size < 16
+
+
+def toggle(model):
+    """As TRL does around a pass without gradients."""
+    model._set_gradient_checkpointing(False)
+    getattr(model, f"{CHECKPOINTING}_enable")()
+
+
+def test_checkpoints_stay_regions_when_the_loss_turns_them_off_and_on(make_trainer):
+    trainer = make_trainer(scheduler_with(), max_steps=1, **{CHECKPOINTING: True})
+    compute_loss = trainer.compute_loss
+    trainer.compute_loss = lambda model, *args, **kwargs: (
+        toggle(model) or compute_loss(model, *args, **kwargs)
+    )
+    assert layer_calls(trainer) == (LAYERS, LAYERS)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_outside_trainer_gets_regions_that_its_copies_keep(lora):
+    original = make_model(lora).train()
+    use_regions(original)
+    models = [original, copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+    for model in models:
+        toggle(model)
+        tokens = torch.randint(8, (1, 4))
+        with recomputed.recompute_handle_collector_ctx() as handles:
+            model(input_ids=tokens, labels=tokens).loss.backward()
+        assert len(handles) == LAYERS
+
+
+def test_regions_do_not_make_a_model_refer_to_itself():
+    model = make_model(False)
+    use_regions(model)
+    alive = weakref.ref(model)
+    with no_cycle_collector():
+        del model
+        assert alive() is None

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from examples.benchmarks.fused import Norm, Rope, SwiGLU
 from recomputed import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from tests.models import WIDTH, ConvNet, Decoder, EncoderDecoder, Stack
 from tests.streams.runs import Blocks, Opaque
 from tests.support import always, assert_identical, outcome, saved_bytes, scheduler_with
 
-SETTLING_STEPS = 5
+SETTLING_STEPS = 6
 
 
 class Writes(nn.Module):
@@ -35,6 +36,37 @@ class Writes(nn.Module):
             with torch.no_grad():
                 table.mul_(0.5)
         return x.square().mean()
+
+
+class Fused(nn.Module):
+    """Functions with kernels, one of them in place, a Function of ops alone, and inputs that are lent."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.register_buffer("table", torch.randn(4 * 256, WIDTH))
+        self.register_buffer("shift", torch.randn(256, WIDTH))
+
+    def forward(self, length):
+        x = self.shift[: 16 * length]
+        for layer, part in zip(self.layers, self.table.chunk(4), strict=True):
+            y = Norm.apply(layer(x) + part[: 16 * length], layer.bias, 1e-6)
+            q, k = (each.view(1, 1, -1, WIDTH) for each in (y + self.shift, y.sin()))
+            q, k = Rope.apply(q, k, self.shift[None], self.shift[None])
+            x = x + Doubled.apply(SwiGLU.apply(q, k)).view_as(x)
+        with torch.no_grad():
+            self.table.neg_()
+        return x.square().mean()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone().mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
 
 
 class Nested(Blocks):
@@ -109,6 +141,7 @@ CASES = {
     "disk": Case(functools.partial(Stack, 6), 0.5, "64MiB", CheckpointPolicy.PREFER_CPU_OFFLOAD),
     "writes and disk": Case(Writes, 0.4, "64MiB"),
     "policy": Case(functools.partial(Blocks, 2), 4, policy=CheckpointPolicy.PREFER_RECOMPUTE),
+    "fused": Case(Fused, 0.8),
     "regions": Case(functools.partial(Blocks, 4, regions=True), 0.6),
     "nested regions": Case(Nested, 4, policy=CheckpointPolicy.PREFER_RECOMPUTE),
 }

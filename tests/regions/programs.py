@@ -7,13 +7,14 @@ import weakref
 import torch
 from torch import nn
 
-from recomputed import checkpoint, is_recomputing
+from recomputed import checkpoint, is_recomputing, never_recompute
 from tests.support import assert_identical, outcome
 
 ROWS, WIDTH = 64, 32
 TENSOR_BYTES = ROWS * WIDTH * 4
 
 
+@never_recompute
 class OpaqueSine(torch.autograd.Function):
     """Stands for a fused kernel: no recorded op can rebuild what goes in or comes out."""
 

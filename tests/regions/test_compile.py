@@ -15,7 +15,7 @@ from recomputed import (
     is_recomputing,
     recompute_handle_collector_ctx,
 )
-from tests.regions.programs import WIDTH, Block, assert_as_plain, batch
+from tests.regions.programs import WIDTH, Block, OpaqueSine, assert_as_plain, batch
 from tests.support import assert_identical
 
 aten = torch.ops.aten
@@ -123,7 +123,7 @@ def test_a_region_around_compiled_code(device, replaying):
 
         def function(x):
             runs.append(is_recomputing())
-            return compiled(x)
+            return OpaqueSine.apply(compiled(x))
 
         call(function, batch(device)).sum().backward()
 

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from offload.cpu import CpuDevice
-from recomputed import BudgetError, RecomputeScheduler, checkpoint
+from recomputed import BudgetError, RecomputeScheduler, checkpoint, never_recompute
 from recomputed._step import slowdown
 from tests.models import ConvNet, Decoder, MixtureOfExperts, Stack
 from tests.support import KiB, scheduler_with
 
 
+@never_recompute
 class Opaque(torch.autograd.Function):
     """As a fused kernel does, it fills its result where no op shows it."""
 

@@ -29,7 +29,8 @@ class LanguageModel(nn.Module):
         self.body, self.head = Stack(layers=12).layers, nn.Linear(64, 16384)
 
     def forward(self, rows):
-        return F.cross_entropy(self.head(self.body(torch.randn(rows, 64))), torch.arange(rows))
+        # `cross_entropy` would run in chunks.
+        return F.nll_loss(self.head(self.body(torch.randn(rows, 64))).log_softmax(1), torch.arange(rows))
 
 
 def warmed_up(model):

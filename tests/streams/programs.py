@@ -6,7 +6,13 @@ import functools
 
 import torch
 
-from recomputed import CheckpointPolicy, checkpoint, recompute_handle, recompute_handle_collector_ctx
+from recomputed import (
+    CheckpointPolicy,
+    checkpoint,
+    never_recompute,
+    recompute_handle,
+    recompute_handle_collector_ctx,
+)
 from recomputed._memory.restore import restore_ahead
 from recomputed._memory.verify import Verifier
 from tests.simulated import SimulatedAccelerator
@@ -55,7 +61,7 @@ class Program:
 
     def verify(self, value):
         step = self.scheduler._steps.last
-        assert step.runtime.run(Verifier().allows, step.table, value, MiB)
+        assert step.runtime.run(Verifier(step.table.device).allows, step.table, value, MiB)
 
 
 def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True, steps=2):
@@ -263,6 +269,7 @@ def weight_updated_on_the_stream_that_called_backward(p):
     p.update()
 
 
+@never_recompute
 class Overwriting(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

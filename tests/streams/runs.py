@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from recomputed import CheckpointPolicy, checkpoint
+from recomputed import CheckpointPolicy, checkpoint, never_recompute
 from tests.models import WIDTH, ConvNet, Decoder, Experts, Stack
 from tests.simulated import SimulatedAccelerator
 from tests.support import KiB, MiB, assert_identical, saved_bytes, scheduler_with
 
 
+@never_recompute
 class Opaque(torch.autograd.Function):
     """Only a region can replay it."""
 

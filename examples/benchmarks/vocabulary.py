@@ -1,0 +1,71 @@
+"""The bytes that each logit takes in a Hugging Face model with its own loss, and the step's time.
+
+The model has two layers, so that the logits are nearly all of its memory. Bytes for each logit are the whole
+peak above the idle model, divided by their number. The plain row's time is the control.
+The exit status is 1 if any gradients differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from examples.benchmarks.cli import make_parser, print_table, sameness
+from examples.benchmarks.measuring import (
+    CONTROL,
+    PLAIN,
+    measure_memory,
+    measure_time,
+    required,
+    same_gradients,
+)
+from examples.benchmarks.models import REFERENCE, build_llama_of
+from recomputed._demo.methods import Method, Plain, Scheduled
+from recomputed._demo.peak import MiB
+from recomputed._demo.timing import paired_ratio
+from recomputed._demo.workload import Workload
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_HEADER = ["Weights", "Method", "Peak MiB", "Bytes a logit", "Time", "Gradients"]
+
+
+def _build(dtype: str, vocabulary: int, length: int) -> Workload:
+    size = replace(REFERENCE, layers=2, hidden=192, intermediate=512, vocabulary=vocabulary, length=length)
+    workload = build_llama_of(size)
+    workload.model.to(_DTYPES[dtype])
+    return workload
+
+
+def _measure(dtype: str, vocabulary: int, length: int, rounds: int) -> tuple[list[list[str]], bool]:
+    build, logits = partial(_build, dtype, vocabulary, length), REFERENCE.sequences * length * vocabulary
+    # Room for all that is saved, and not for the loss's three tensors.
+    methods: dict[str, Method] = {PLAIN: Plain(), "scheduled": Scheduled({"activations": 8 * logits})}
+    trials = {
+        name: required(measure_memory(f"{dtype}, {name}", build, m), name) for name, m in methods.items()
+    }
+    seconds = measure_time({name: (build, method) for name, method in methods.items()}, rounds)
+    identical = same_gradients(trials["scheduled"], trials[PLAIN])
+    rows = [
+        [
+            *(dtype, name, f"{(peak := trial.peak.above_idle_bytes) / MiB:.0f}", f"{peak / logits:.2f}"),
+            f"{paired_ratio(seconds[CONTROL if name == PLAIN else name], seconds[PLAIN]):.3f}",
+            sameness(identical or name == PLAIN),
+        ]
+        for name, trial in trials.items()
+    ]
+    return rows, identical
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser(__doc__, rounds=11).parse_args(argv)
+    vocabulary, length = (4096, 64) if args.tiny else (128_256, 512)
+    results = [_measure(dtype, vocabulary, length, args.rounds) for dtype in _DTYPES]
+    print_table("A large vocabulary", _HEADER, [row for rows, _ in results for row in rows])
+    return 0 if all(identical for _, identical in results) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
