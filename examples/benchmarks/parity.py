@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from examples.benchmarks.cli import make_parser, print_table, sameness
+from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.fine_tuning import WORKLOADS
 from examples.benchmarks.measuring import (
     CONTROL,
@@ -71,6 +71,7 @@ def _measure(name: str, build: Build, rounds: int, tiny: bool) -> tuple[list[str
 
     row = [name, mib(plain), mib(roomy), mib(checkpointed), time("checkpointed")]
     row += [str(method.budget["activations"]), mib(scheduled), time("scheduled"), time(CONTROL)]
+    progress(" | ".join(row))
     return [*row, sameness(identical)], identical
 
 

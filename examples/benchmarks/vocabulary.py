@@ -1,6 +1,6 @@
 """The bytes that each logit takes in a Hugging Face model with its own loss, and the step's time.
 
-The model has two layers, so that the logits are nearly all of its memory. Bytes for each logit are the whole
+The model is narrow, so that the logits are nearly all of its memory. Bytes for each logit are the whole
 peak above the idle model, divided by their number. The plain row's time is the control.
 The exit status is 1 if any gradients differ.
 """
@@ -33,7 +33,9 @@ _HEADER = ["Weights", "Method", "Peak MiB", "Bytes a logit", "Time", "Gradients"
 
 
 def _build(dtype: str, vocabulary: int, length: int) -> Workload:
-    size = replace(REFERENCE, layers=2, hidden=192, intermediate=512, vocabulary=vocabulary, length=length)
+    size = replace(
+        REFERENCE, layers=2, hidden=32, intermediate=64, heads=2, vocabulary=vocabulary, length=length
+    )
     workload = build_llama_of(size)
     workload.model.to(_DTYPES[dtype])
     return workload
@@ -61,7 +63,7 @@ def _measure(dtype: str, vocabulary: int, length: int, rounds: int) -> tuple[lis
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser(__doc__, rounds=11).parse_args(argv)
-    vocabulary, length = (4096, 64) if args.tiny else (128_256, 512)
+    vocabulary, length = (4096, 64) if args.tiny else (32_000, 512)
     results = [_measure(dtype, vocabulary, length, args.rounds) for dtype in _DTYPES]
     print_table("A large vocabulary", _HEADER, [row for rows, _ in results for row in rows])
     return 0 if all(identical for _, identical in results) else 1
