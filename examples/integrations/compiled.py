@@ -1,10 +1,10 @@
-"""Trains compiled blocks. No recorded op can rebuild what they save, so each gets a region around it."""
+"""Trains compiled blocks. What they save is rebuilt by calling their graphs again."""
 
 import torch
 import torch.nn.functional as F
 
 from examples.integrations.model import make_batches, make_model
-from recomputed import MemoryBudget, RecomputeScheduler, Report, checkpoint
+from recomputed import MemoryBudget, RecomputeScheduler, Report
 
 
 def main(backend: str = "inductor") -> Report:
@@ -16,9 +16,7 @@ def main(backend: str = "inductor") -> Report:
     for batch in make_batches():
         with scheduler:
             x = batch.clone().requires_grad_()  # Like the inputs of later blocks, so that all share a graph.
-            for block in model:
-                x = checkpoint(block, x)
-            F.mse_loss(x, batch).backward()
+            F.mse_loss(model(x), batch).backward()
         optimizer.step()
         optimizer.zero_grad()
     return scheduler.report()

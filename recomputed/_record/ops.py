@@ -94,6 +94,8 @@ class Op:
     is_atomic: bool = False
     #: Its results differ from run to run, whatever the random state.
     is_erratic: bool = False
+    #: It is there for some effect other than on tensors.
+    is_stateful: bool = False
     is_batch_norm: bool = False
     #: Its result may depend on backend settings.
     has_backends: bool = True
@@ -125,10 +127,10 @@ class Op:
         elif func.namespace != "aten":
             self.call = under_callers_autocast(heeding_lazy_bits(self.call), func)
             self.is_collective |= bool(_COLLECTIVE_NAME.search(name))
-            is_pure = not any(
-                a.alias_info or _STATEFUL_TYPE.search(str(a.type)) for a in (*arguments, *schema.returns)
-            )
-            self.is_replayable = is_pure and not self.is_collective
+            parts = (*arguments, *schema.returns)
+            has_objects = any(_STATEFUL_TYPE.search(str(part.type)) for part in parts)
+            self.is_stateful = has_objects or not (self.written or schema.returns)
+            self.is_replayable = not (self.is_stateful or self.is_collective or any(p.alias_info for p in parts))
         if func.namespace != "aten":
             return
 

@@ -80,6 +80,8 @@ class Probe:
         is_switched_on = op.is_switched_on(args, kwargs)
         if op.is_collective:
             self._obstacle = f"it runs a collective, {op}"
+        elif op.is_stateful:
+            self.forbid(f"{op} has side effects")
         elif not op.repeats_bits(self._device.torch_device, _compat.repeats_bits(), is_switched_on):
             self.forbid(f"{op} does not repeat its bits")
         targets = tensors_in(op.written_arguments(args, kwargs)) if op.writes(is_switched_on) else []

@@ -183,7 +183,7 @@ class Recorder:
             self._note_strangers(call)
         if not call.is_recorded:
             # A Function written in C++ looks just like `no_grad`, so any argument may be written.
-            self._note_writes(call, everything=not call.context & _IN_FUNCTION)
+            self._note_writes(call, everything=op.is_collective or not call.context & _IN_FUNCTION)
             return
         storages.table.streams.note_current()
         if call.code is not None:
@@ -191,7 +191,7 @@ class Recorder:
         elif op.is_in_place and not op.reshapes:
             self._record_in_place(call)
         elif (op.written or op.is_foreign) and self._writes(call):
-            self._note_writes(call, everything=op.is_foreign and not call.context & _IN_FUNCTION)
+            self._note_writes(call, everything=op.is_foreign)
         if op.is_in_place or op.reshapes:
             storages.expect_version_bump(self._find(call.args[0]))
 
