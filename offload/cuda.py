@@ -58,6 +58,7 @@ class _CudaStopwatch:
 class CudaDevice(Accelerator):
     flops_per_second = 1e14
     bytes_per_second = 1e12
+    launch_seconds = 1e-5
 
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
@@ -112,6 +113,16 @@ class CudaDevice(Accelerator):
         return int(
             stats["allocated_bytes"]["all"]["current"] + stats["inactive_split_bytes"]["all"]["current"]
         )
+
+    def stranded_bytes(self) -> int:
+        # Only the native allocator's fixed segments are ever split in this way.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        return int(stats["inactive_split_bytes"]["all"]["current"]) if stats else 0
+
+    def keeps_freed_blocks(self) -> bool:
+        # `expandable_segments` unmaps a block once its own stream is idle; `cudaMallocAsync` lends it out.
+        is_native = torch.cuda.get_allocator_backend() == "native"
+        return is_native and not any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
 
     def high_water_bytes(self) -> int:
         return _reserved_bytes(self._index, "peak")

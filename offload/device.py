@@ -50,6 +50,8 @@ class Device(ABC):
     #: Rough rates that rank ops by cost until they have been timed.
     flops_per_second: float
     bytes_per_second: float
+    #: What one more op adds to a step, whatever its size.
+    launch_seconds = 1e-4
 
     @abstractmethod
     def current_stream(self) -> Stream:
@@ -84,6 +86,14 @@ class Device(ABC):
     @abstractmethod
     def used_bytes(self) -> int:
         """What the process holds on the device, less any cache that the allocator returns by itself."""
+
+    def stranded_bytes(self) -> int:
+        """The part of `used_bytes` that is free, in gaps that growing segments would close."""
+        return 0
+
+    def keeps_freed_blocks(self) -> bool:
+        """Whether a freed block stays mapped, for its own stream alone, until the device is idle."""
+        return True
 
     def high_water_bytes(self) -> int:
         """The system's own record of the process's peak on the device, or 0 if it keeps none."""

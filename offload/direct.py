@@ -146,6 +146,12 @@ class DirectRoute:
         self._disk.queue.submit(read, priority)
         return DirectTransfer(buffer[aligned - base : aligned - base + parcel.nbytes], read, self._disk.queue)
 
+    def release_unused_memory(self) -> None:
+        """It pins nothing."""
+
+    def seconds_to_prepare(self, nbytes: int) -> float:
+        return 0.0
+
     def retry(self) -> None:
         self._disk.retry()
 

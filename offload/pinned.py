@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 from typing import NamedTuple
 
 import torch
 
-from offload.device import Accelerator
+from offload.device import Accelerator, Event
 from offload.errors import OffloadError
 from offload.extents import PAGE, Extents
 
 _SLAB_BYTES = 64 << 20
+# Slabs go back when so many steps in a row have done without them.
+_REMEMBERED_STEPS = 4
 
 
 def power_of_two_within(nbytes: int) -> int:
@@ -55,6 +58,12 @@ class Arena:
         self._slab_bytes = slab_bytes
         self._pool: _Pool | None = None
         self._extents: dict[torch.UntypedStorage, Extents] = {}
+        #: The slabs, by the bit length of their largest free range. Dictionaries serve as ordered sets.
+        self._by_room: list[dict[torch.UntypedStorage, None]] = [
+            {} for _ in range(slab_bytes.bit_length() + 1)
+        ]
+        self._peaks = collections.deque([0], maxlen=_REMEMBERED_STEPS)
+        self._retired: list[tuple[list[Event], list[torch.UntypedStorage]]] = []
 
     @property
     def free_bytes(self) -> int:
@@ -63,11 +72,15 @@ class Arena:
     def take(self, nbytes: int) -> Block | None:
         """A block of `nbytes`, a whole number of pages, if one is free or can be pinned."""
         while True:
-            for slab, extents in self._extents.items():
-                offset = extents.take(nbytes)
-                if offset is not None:
-                    self.taken_bytes += nbytes
-                    return Block(slab, offset, nbytes)
+            # In the first group only some slabs have room, and in the others all do.
+            for group in self._by_room[nbytes.bit_length() :]:
+                for slab in group:
+                    if (offset := self._extents[slab].take(nbytes)) is not None:
+                        del group[slab]
+                        self._file(slab)
+                        self.taken_bytes += nbytes
+                        self._peaks[-1] = max(self._peaks[-1], self.taken_bytes)
+                        return Block(slab, offset, nbytes)
             if not self.grow():
                 return None
 
@@ -79,8 +92,37 @@ class Arena:
         return block
 
     def give_back(self, block: Block) -> None:
-        self._extents[block.slab].give_back(block.offset, block.nbytes)
+        extents = self._extents[block.slab]
+        del self._by_room[extents.largest_bytes.bit_length()][block.slab]
+        extents.give_back(block.offset, block.nbytes)
+        self._file(block.slab)
         self.taken_bytes -= block.nbytes
+
+    def _file(self, slab: torch.UntypedStorage) -> None:
+        self._by_room[self._extents[slab].largest_bytes.bit_length()][slab] = None
+
+    def release_unused(self, last_copies: list[Event]) -> None:
+        """Call it once a step. A slab stays pinned until `last_copies`, which follow all others, end."""
+        spare_bytes = self.pinned_bytes - max(self._peaks) * 9 // 8 - self._slab_bytes
+        self._peaks.append(self.taken_bytes)
+        slabs = []
+        for slab, extents in list(self._extents.items()) if spare_bytes > 0 else ():
+            if extents.largest_bytes == slab.nbytes() <= spare_bytes:
+                del self._extents[slab], self._by_room[slab.nbytes().bit_length()][slab]
+                spare_bytes -= slab.nbytes()
+                self.pinned_bytes -= slab.nbytes()
+                slabs.append(slab)
+        self._retired += [(last_copies, slabs)] * bool(slabs)
+        while self._retired and self._have_ended(self._retired[0][0]):
+            self._unpin(self._retired.pop(0)[1])
+
+    def _have_ended(self, copies: list[Event]) -> bool:
+        return all(event.query() for event in copies)
+
+    def _unpin(self, slabs: list[torch.UntypedStorage]) -> None:
+        for slab in slabs:
+            self._device.unpin(slab)
+            del _slabs[id(slab)]
 
     def grow(self) -> bool:
         """Add a slab. When the system refuses, the limit becomes what is pinned already."""
@@ -93,6 +135,7 @@ class Arena:
             self.failure, self.limit_bytes = str(error), self.pinned_bytes
             return False
         self._extents[slab] = Extents(nbytes)
+        self._file(slab)
         self.pinned_bytes += nbytes
         return True
 
@@ -106,7 +149,8 @@ class Arena:
     def close(self) -> None:
         """No copy may still be using a block."""
         pool, self._pool = self._pool, None
-        slabs, self._extents = list(self._extents), {}
+        slabs = [*self._extents, *(slab for _, retired in self._retired for slab in retired)]
+        self._extents, self._retired, self._by_room = {}, [], [{} for _ in self._by_room]
         self.limit_bytes = self.pinned_bytes = self.taken_bytes = 0
         if pool is None:
             return
@@ -117,9 +161,7 @@ class Arena:
                 return
             _pools.pop(self._device, None)
             slabs, pool.idle = pool.idle, []
-        for slab in slabs:
-            self._device.unpin(slab)
-            del _slabs[id(slab)]
+        self._unpin(slabs)
 
     def _borrow(self, nbytes: int) -> torch.UntypedStorage:
         with _lock:

@@ -105,6 +105,15 @@ class Store:
         if self._is_usable and self._backoff.is_due(has_failure=self.failure is not None):
             self._route.retry()
 
+    def release_unused_memory(self) -> None:
+        """Call this once a step. Pinned memory that the last few steps have done without is unpinned."""
+        if self._is_usable:
+            self._route.release_unused_memory()
+
+    def seconds_to_prepare(self, nbytes: int) -> float:
+        """A guess at how long `start_offload` would block the host now, to pin more memory."""
+        return self._route.seconds_to_prepare(nbytes)
+
     def has_room(self, nbytes: int) -> bool:
         """Whether `start_offload` would find space for `nbytes` now."""
         return self._is_usable and self._route.has_room(nbytes)

@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import signal
@@ -10,37 +11,68 @@ from recomputed._memory import invariants
 from recomputed._native import build
 from recomputed._plan import pattern
 from recomputed._step.hooks import current_block
+from tests import gpu_suite, support
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the correctness tests run: cpu, cuda or cuda:N")
+    parser.addoption(
+        "--gpu-suite",
+        choices=["short", "all"],
+        help="the tests that use the device, under both kinds of kernels (default on a GPU: short)",
+    )
+
+
+def _is_on_gpu(config):
+    return torch.device(config.getoption("--device")).type == "cuda"
+
+
+def _gpu_suite(config):
+    return config.getoption("--gpu-suite") or ("short" if _is_on_gpu(config) else None)
 
 
 def pytest_configure(config):
     invariants.enabled = True
+    if _is_on_gpu(config):
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        for line in gpu_suite.WARNINGS:
+            config.addinivalue_line("filterwarnings", line)
     # Now, so that no test sees its line of progress. A failed build is a warning, and so an error.
     with warnings.catch_warnings(action="error"):
         build.load()
-    device = torch.device(config.getoption("--device"))
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
-        # Bit-for-bit comparisons need kernels that repeat themselves.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        config.addinivalue_line("filterwarnings", "ignore:.*deterministic:UserWarning")
+
+
+def pytest_generate_tests(metafunc):
+    if _gpu_suite(metafunc.config):
+        metafunc.parametrize("_kernels", gpu_suite.KERNELS, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    """On a GPU, run the tests that use it. Without one, skip those that need it."""
-    if torch.device(config.getoption("--device")).type == "cuda":
-        on_gpu = {item for item in items if "device" in item.fixturenames or item.get_closest_marker("cuda")}
-        config.hook.pytest_deselected(items=[item for item in items if item not in on_gpu])
-        items[:] = [item for item in items if item in on_gpu]
-        return
+    if suite := _gpu_suite(config):
+        ranks = {item: gpu_suite.rank(item, suite == "all") for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if ranks[item] is None])
+        items[:] = sorted((item for item in items if ranks[item] is not None), key=ranks.get)
     for item in items:
-        if item.get_closest_marker("cuda"):
+        if item.get_closest_marker("cuda") and not _is_on_gpu(config):
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all that has been imported."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _kernels(request, monkeypatch):
+    kernels = getattr(request, "param", None)
+    # The tests that only a GPU can run keep to kernels that repeat themselves anyway.
+    if kernels == "default" and _is_on_gpu(request.config) and not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(support, "TOLERANCE", 1e-2)
+    if kernels == "deterministic":
+        request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+        torch.use_deterministic_algorithms(True)
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import torch
 from recomputed import CheckpointPolicy, MemoryBudget, RecomputeScheduler
 
 KiB, MiB = 2**10, 2**20
+#: Above 0 only for a GPU's default kernels, with which even two plain steps differ.
+TOLERANCE = 0
 
 
 def always(policy):
@@ -31,7 +33,7 @@ def offloading():
 
 
 def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
 
 
 def outcome(model, step, context, seed=0):

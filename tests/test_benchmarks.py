@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from examples.benchmarks import depth, estimate, floors, gpu, overhead, prefetch, total
+from examples.benchmarks import depth, estimate, floors, gpu, overhead, parity, prefetch, total, vocabulary
 from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
+from examples.benchmarks.modelled import command as modelled
 from recomputed._demo import isolation
 from recomputed._demo.methods import Plain, Scheduled
 from recomputed._demo.timing import time_methods
@@ -38,11 +39,14 @@ def rows_of(out):
 
 
 @pytest.mark.parametrize(
-    "script", [frontier, total, depth, overhead, prefetch, gpu], ids=lambda s: s.__name__
+    "script", [frontier, total, depth, overhead, prefetch, gpu, parity, vocabulary], ids=lambda s: s.__name__
 )
 def test_each_runs_with_identical_gradients(script, capsys):
-    one_of_each_kind = ["--only", r"4 \+|checkpoint 12|iB$"] if script is frontier else []
-    assert script.main([*TINY, *one_of_each_kind]) == 0
+    subsets = {
+        frontier: ["--workload", "encoder", "--only", r"4 \+|checkpoint 12|iB$"],
+        parity: ["--workload", "fused"],
+    }
+    assert script.main([*TINY, *subsets.get(script, [])]) == 0
     out = capsys.readouterr().out
     assert f"torch {torch.__version__}" in out
     assert "identical" in out
@@ -53,6 +57,13 @@ def test_each_runs_with_identical_gradients(script, capsys):
 def test_the_estimate_is_set_against_measurements(capsys):
     assert estimate.main([*TINY, "--workload", "convnet"]) == 0
     assert sum(name.startswith("activations=") for name in rows_of(capsys.readouterr().out)) > 1
+
+
+def test_the_modelled_benchmark_says_that_it_is_modelled(capsys, monkeypatch):
+    monkeypatch.setattr(modelled, "_SETTLING_STEPS", 3)
+    assert modelled.main([*TINY, "--workload", "resnet"]) == 0
+    out = capsys.readouterr().out
+    assert "Modelled" in out and float(rows_of(out)["the same memory"][0]) > 0
 
 
 def test_the_floors_run(capsys):
@@ -132,7 +143,7 @@ def test_the_gpu_benchmark_outlives_a_peer_that_does_not_fit(monkeypatch, capsys
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Plain, "start", start)
-    assert gpu.main(TINY) == 0
+    assert gpu.main([*TINY, "--workload", "lora"]) == 0
     rows = rows_of(capsys.readouterr().out)
     assert rows["plain"][0] == "out of memory"
-    assert "Over checkpoint 12" in rows["Method"]
+    assert rows["checkpoint 4"][1] == "1.000"

@@ -46,13 +46,20 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        normed, weighted = x * scale, gradient * weight
-        of_weight = (gradient * normed).flatten(0, -2).sum(0)
-        return (
-            weighted.sub_(normed.mul_((weighted * normed).mean(-1, keepdim=True))).mul_(scale),
-            of_weight,
-            None,
-        )
+        of_x, of_weight = torch.empty_like(x), torch.empty_like(weight)
+        with launch(x, weight, scale, gradient, of_x, of_weight) as (
+            x_,
+            weight_,
+            scale_,
+            given,
+            of_x_,
+            of_weight_,
+        ):
+            normed = x_ * scale_
+            torch.sum(torch.mul(given, normed, out=of_x_).flatten(0, -2), 0, out=of_weight_)
+            torch.mul(given, weight_, out=of_x_)
+            of_x_.sub_(normed.mul_((of_x_ * normed).mean(-1, keepdim=True))).mul_(scale_)
+        return of_x, of_weight, None
 
 
 def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: int) -> None:

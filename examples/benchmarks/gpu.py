@@ -1,4 +1,6 @@
-"""A Llama-shaped model of 1B parameters in bf16, 16k tokens a step, on one GPU. Nothing is downloaded.
+"""Training on one GPU in bf16, with AdamW. Nothing is downloaded, and each result is printed as it comes.
+
+The models: 1B parameters with a vocabulary of 128k at 16k tokens, and LoRA on 7B parameters at 2k tokens.
 
 Each method has a process of its own, so that none inherits another's cached or pinned memory, and one that
 runs out of memory only loses its row. Memory is the whole peak, first step included. Times are taken with the
@@ -7,15 +9,17 @@ default kernels; gradients are compared in one more step, with deterministic one
 
 from __future__ import annotations
 
+import functools
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import Tensor, nn
 
-from examples.benchmarks.cli import make_parser, print_table, sameness
+from examples.benchmarks.cli import make_parser, sameness
 from examples.benchmarks.measuring import PLAIN, attempt, required
 from examples.benchmarks.peers import PartlyCheckpointed, SavedOnCpu
 from recomputed import Report
@@ -24,20 +28,59 @@ from recomputed._demo.devices import default_device, describe_hardware, determin
 from recomputed._demo.isolation import MALLOC_DEFAULT
 from recomputed._demo.methods import Method, Plain, Scheduled
 from recomputed._demo.peak import MiB, watch_peak
-from recomputed._demo.workload import Build
+from recomputed._demo.workload import Build, Workload
 
-SIZE = DecoderSize(18, hidden=2048, intermediate=5632, heads=16, vocabulary=32_000, sequences=8, length=2048)
-SCHEDULERS = {"scheduler, side stream": True, "scheduler, no side stream": False}
+SIZES = {
+    "full": DecoderSize(
+        16, hidden=2048, intermediate=8192, heads=16, vocabulary=128_256, sequences=8, length=2048
+    ),
+    "lora": DecoderSize(
+        32, hidden=4096, intermediate=11_008, heads=32, vocabulary=32_000, sequences=1, length=2048
+    ),
+}
+_RANK = 16
+# A scheduler plans, and then tries its side stream.
+_SETTLING_STEPS = 12
+_HEADER = [
+    *("Method", "Step ms", "Over the first", "First step ms", "Allocated MiB", "Reserved MiB", "Pinned MiB"),
+    *("Link GB/s", "Path", "Recomputed / offloaded MiB", "Gradients"),
+]
 
 
 @dataclass(frozen=True)
 class Result:
     step_seconds: float
+    first_seconds: float
     allocated_bytes: int
     reserved_bytes: int
     pinned_bytes: int
     report: Report | None
     gradient_digest: str
+
+
+class Adapted(nn.Module):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        linear = functools.partial(nn.Linear, bias=False, device=base.weight.device, dtype=base.weight.dtype)
+        self.base, self.down, self.up = (
+            base,
+            linear(base.in_features, _RANK),
+            linear(_RANK, base.out_features),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + 2 * self.up(self.down(x))
+
+
+def build(kind: str, size: DecoderSize, device: torch.device) -> Workload:
+    workload = build_decoder(size, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    if kind == "lora":
+        workload.model.requires_grad_(False)
+        for block in workload.layers:
+            for name, child in list(block.named_children()):
+                if isinstance(child, nn.Linear):
+                    setattr(block, name, Adapted(child))
+    return workload
 
 
 def count_saved_bytes(build: Build) -> int:
@@ -47,12 +90,24 @@ def count_saved_bytes(build: Build) -> int:
 def measure(build: Build, method: Method, rounds: int) -> Result:
     workload = build()
     workload.warm_up()
+    on_gpu = workload.device.type == "cuda"
+    # It does all of its work, and leaves the weights as they are, so that gradients can be compared.
+    optimizer = torch.optim.AdamW(
+        (p for p in workload.model.parameters() if p.requires_grad), lr=0, fused=True
+    )
+    settling_steps = _SETTLING_STEPS if on_gpu and isinstance(method, Scheduled) else 1
     with method.start(workload) as runner:
+
+        def step() -> Tensor:
+            loss = runner.step()
+            optimizer.step()
+            return loss
+
         with watch_peak(workload.device) as peak:
-            seconds = [workload.timed(runner.step)[1] for _ in range(method.settling_steps + rounds)]
+            seconds = [workload.timed(step)[1] for _ in range(settling_steps + rounds)]
         report = runner.report()
         reserved_bytes, pinned_bytes = peak.highest_bytes, report.pinned_bytes if report else 0
-        if workload.device.type == "cuda":
+        if on_gpu:
             reserved_bytes = torch.cuda.max_memory_reserved(workload.device)
             # The peers pin through torch's host allocator, and the scheduler may not.
             pinned_bytes = max(pinned_bytes, torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0))
@@ -60,6 +115,7 @@ def measure(build: Build, method: Method, rounds: int) -> Result:
             workload.timed(runner.step)
     return Result(
         step_seconds=statistics.median(seconds[-rounds:]),
+        first_seconds=seconds[0],
         allocated_bytes=peak.highest_bytes,
         reserved_bytes=reserved_bytes,
         pinned_bytes=pinned_bytes,
@@ -68,90 +124,78 @@ def measure(build: Build, method: Method, rounds: int) -> Result:
     )
 
 
-def lineup(layers: int, activation_bytes: int) -> dict[str, Method]:
-    peers = [PartlyCheckpointed(full=layers * thirds // 3) for thirds in (3, 2, 1)]
-    peers += [PartlyCheckpointed(selective=layers), PartlyCheckpointed(layers // 2, layers - layers // 2)]
-    return {
-        PLAIN: Plain(),
-        **{str(peer): peer for peer in peers},
-        "save_on_cpu": SavedOnCpu(),
-        **{name: Scheduled({"activations": activation_bytes}, side) for name, side in SCHEDULERS.items()},
-    }
+def lineup(
+    kind: str, build: Build, layers: int, on_gpu: bool, results: Mapping[str, Result]
+) -> Iterator[tuple[str, Method]]:
+    """The most telling come first. `results` has those that have run so far."""
+    checkpointed = PartlyCheckpointed(full=layers)
+    yield PLAIN, Plain()
+    yield str(checkpointed), checkpointed
+    if (peer := results.get(str(checkpointed))) is not None:
+        # On a CPU, peaks of this size are noise.
+        spare_bytes = 0 if on_gpu else 256 * MiB
+        yield "scheduler, total as checkpointing", Scheduled({"total": peer.reserved_bytes + spare_bytes})
+    yield 'scheduler, total="90%"', Scheduled({"total": "90%"})
+    if kind == "full":
+        saved = attempt(
+            "a forward, to count its saved bytes", partial(count_saved_bytes, build), MALLOC_DEFAULT
+        )
+        yield (
+            "scheduler, activations a third",
+            Scheduled({"activations": required(saved, "the forward") // 3}),
+        )
+        for other in (PartlyCheckpointed(full=layers // 2), PartlyCheckpointed(selective=layers)):
+            yield str(other), other
+        yield "save_on_cpu", SavedOnCpu()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__, rounds=5)
     parser.add_argument("--device", type=parse_device, default=default_device(), help="cuda, cuda:N or cpu")
+    parser.add_argument("--workload", action="append", choices=SIZES, help="can be repeated (default: all)")
     args = parser.parse_args(argv)
-    on_cpu = args.device.type == "cpu"
-    if on_cpu and not args.tiny:
+    if args.device.type == "cpu" and not args.tiny:
         parser.error("the full size needs a CUDA device. On a CPU, pass --tiny.")
-    size = TINY_DECODER if args.tiny else SIZE
-    build = partial(build_decoder, size, args.device, torch.float32 if on_cpu else torch.bfloat16)
+    is_sound = True
+    for kind in args.workload or SIZES:
+        size = replace(TINY_DECODER, layers=4) if args.tiny else SIZES[kind]
+        print(f"### {kind}: {size}\n\n{describe_hardware(args.device)}\n")
+        _print_row(_HEADER)
+        _print_row(["---"] * len(_HEADER))
+        builder, results = partial(build, kind, size, args.device), {}
+        for name, method in lineup(kind, builder, size.layers, args.device.type == "cuda", results):
+            outcome = attempt(name, partial(measure, builder, method, args.rounds), MALLOC_DEFAULT)
+            if isinstance(outcome, str):
+                _print_row([name, outcome])
+                is_sound &= not isinstance(method, Scheduled)
+            else:
+                results[name] = outcome
+                # The first peer that fits stands in for a plain step that does not.
+                _print_row(_row(name, outcome, next(iter(results.values()))))
+        print(flush=True)
+        is_sound &= len({result.gradient_digest for result in results.values()}) == 1
+    return 0 if is_sound else 1
 
-    counted = attempt(
-        "a forward, to count its saved bytes", partial(count_saved_bytes, build), MALLOC_DEFAULT
-    )
-    saved_bytes = required(counted, "the forward")
-    outcomes = {
-        name: attempt(name, partial(measure, build, method, args.rounds), MALLOC_DEFAULT)
-        for name, method in lineup(size.layers, saved_bytes // 3).items()
-    }
-    results = {name: outcome for name, outcome in outcomes.items() if not isinstance(outcome, str)}
-    # The first peer that fits stands in for a plain step that does not.
-    baseline = next(iter(results), PLAIN)
 
-    header = ["Method", "Step ms", f"Over {baseline}", "Allocated MiB", "Reserved MiB", "Pinned MiB"]
-    rows = [
-        [name, outcome] if isinstance(outcome, str) else _row(name, outcome, results[baseline])
-        for name, outcome in outcomes.items()
-    ]
-    title = f"{size}; the scheduler may hold a third of {saved_bytes / MiB:.0f} MiB saved"
-    print_table(title, [*header, "Link GB/s", "Gradients"], rows, describe_hardware(args.device))
-    for name in SCHEDULERS:
-        result = results.get(name)
-        if result is None or result.report is None:
-            print(f"- {name}: did not finish.")
-        else:
-            print(f"- {name}: {_best_peer(result, results)}. {_account(result.report)}")
-    if args.tiny:
-        print("- This size only shows that the command runs.")
-    identical = len({result.gradient_digest for result in results.values()}) == 1
-    return 0 if identical and SCHEDULERS.keys() <= results.keys() else 1
+def _print_row(cells: Sequence[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def _row(name: str, result: Result, baseline: Result) -> list[str]:
-    sizes = (result.allocated_bytes, result.reserved_bytes, result.pinned_bytes)
-    link = result.report.link_bytes_per_second if result.report else 0
+    sizes, report = (result.allocated_bytes, result.reserved_bytes, result.pinned_bytes), result.report
+    account = ["", "", ""]
+    if report is not None:
+        evicted = f"{report.recomputed_bytes / MiB:.0f} / {report.offloaded_bytes / MiB:.0f}"
+        account = [f"{report.link_bytes_per_second / 1e9:.1f}", report.path, evicted]
     return [
         name,
         f"{result.step_seconds * 1000:.0f}",
         f"{result.step_seconds / baseline.step_seconds:.3f}",
+        f"{result.first_seconds * 1000:.0f}",
         *(f"{nbytes / MiB:.0f}" for nbytes in sizes),
-        f"{link / 1e9:.1f}" if link else "",
+        *account,
         sameness(result.gradient_digest == baseline.gradient_digest),
     ]
-
-
-def _account(report: Report) -> str:
-    return (
-        f"Its last step recomputed {report.recomputed_bytes / MiB:.0f} MiB and offloaded "
-        f"{report.offloaded_bytes / MiB:.0f} MiB, ran {report.replays_ahead} of "
-        f"{report.replays_ahead + report.replays_on_demand} replays ahead, and waited "
-        f"{report.stall_seconds * 1000:.0f} ms for transfers."
-    )
-
-
-def _best_peer(result: Result, results: Mapping[str, Result]) -> str:
-    seconds = {
-        name: peer.step_seconds
-        for name, peer in results.items()
-        if name not in SCHEDULERS and peer.reserved_bytes <= result.reserved_bytes
-    }
-    if not seconds:
-        return "every peer reserves more"
-    best = min(seconds, key=seconds.__getitem__)
-    return f"the best peer that reserves no more is {best}, at {seconds[best] * 1000:.0f} ms"
 
 
 if __name__ == "__main__":

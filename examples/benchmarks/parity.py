@@ -37,15 +37,15 @@ _HEADER = [
 
 
 def _fit(name: str, build: Build, target_bytes: int) -> tuple[Scheduled, Trial]:
-    """What `activations` leaves out, such as gradients in flight, is taken to be a third at first."""
-    activation_bytes = target_bytes * 2 // 3
+    """What `activations` leaves out, such as gradients in flight, is taken to be a quarter at first."""
+    activation_bytes = target_bytes * 3 // 4
     for _ in range(_TRIES):
         method = Scheduled({"activations": f"{activation_bytes / MiB:.1f}MiB"})
         trial = required(measure_memory(f"{name}, {method}", build, method), name)
         spare_bytes = target_bytes - trial.peak.above_idle_bytes
         if 0 <= spare_bytes < target_bytes / 15:
             break
-        activation_bytes += spare_bytes - target_bytes // 50
+        activation_bytes += max(spare_bytes - target_bytes // 100, -activation_bytes // 3)
     return method, trial
 
 

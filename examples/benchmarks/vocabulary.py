@@ -1,7 +1,8 @@
 """The bytes that each logit takes in a Hugging Face model with its own loss, and the step's time.
 
-The model is narrow, so that the logits are nearly all of its memory. Bytes for each logit are the whole
-peak above the idle model, divided by their number. The plain row's time is the control.
+Bytes for each logit are the whole peak above the idle model, divided by their number. So the model is narrow,
+and the loss is most of its step. The reference Llama shows what the loss costs beside real layers.
+The plain row's time is the control.
 The exit status is 1 if any gradients differ.
 """
 
@@ -28,31 +29,42 @@ from recomputed._demo.peak import MiB
 from recomputed._demo.timing import paired_ratio
 from recomputed._demo.workload import Workload
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_HEADER = ["Weights", "Method", "Peak MiB", "Bytes a logit", "Time", "Gradients"]
+_NARROW = replace(REFERENCE, layers=2, hidden=32, intermediate=64, heads=2)
+_MODELS = {
+    "narrow, fp32": (_NARROW, torch.float32),
+    "narrow, bf16": (_NARROW, torch.bfloat16),
+    "reference, fp32": (REFERENCE, torch.float32),
+}
+_HEADER = ["Model", "Method", "Peak MiB", "Bytes a logit", "Time", "Gradients"]
 
 
-def _build(dtype: str, vocabulary: int, length: int) -> Workload:
-    size = replace(
-        REFERENCE, layers=2, hidden=32, intermediate=64, heads=2, vocabulary=vocabulary, length=length
-    )
-    workload = build_llama_of(size)
-    workload.model.to(_DTYPES[dtype])
+def _build(model: str, vocabulary: int, length: int) -> Workload:
+    size, dtype = _MODELS[model]
+    workload = build_llama_of(replace(size, vocabulary=vocabulary, length=length))
+    workload.model.to(dtype)
     return workload
 
 
-def _measure(dtype: str, vocabulary: int, length: int, rounds: int) -> tuple[list[list[str]], bool]:
-    build, logits = partial(_build, dtype, vocabulary, length), REFERENCE.sequences * length * vocabulary
+def _measure(model: str, vocabulary: int, length: int, rounds: int) -> tuple[list[list[str]], bool]:
+    build, logits = partial(_build, model, vocabulary, length), REFERENCE.sequences * length * vocabulary
     # Room for all that is saved, and not for the loss's three tensors.
-    methods: dict[str, Method] = {PLAIN: Plain(), "scheduled": Scheduled({"activations": 8 * logits})}
+    methods: dict[str, Method] = {
+        PLAIN: Plain(),
+        "scheduled": Scheduled({"activations": build().saved_bytes() + 2 * logits}),
+    }
     trials = {
-        name: required(measure_memory(f"{dtype}, {name}", build, m), name) for name, m in methods.items()
+        name: required(measure_memory(f"{model}, {name}", build, m), name) for name, m in methods.items()
     }
     seconds = measure_time({name: (build, method) for name, method in methods.items()}, rounds)
     identical = same_gradients(trials["scheduled"], trials[PLAIN])
     rows = [
         [
-            *(dtype, name, f"{(peak := trial.peak.above_idle_bytes) / MiB:.0f}", f"{peak / logits:.2f}"),
+            *(
+                model,
+                name,
+                f"{(peak := trial.peak.above_idle_bytes) / MiB:.0f}",
+                f"{peak / logits:.2f}" * ("narrow" in model),
+            ),
             f"{paired_ratio(seconds[CONTROL if name == PLAIN else name], seconds[PLAIN]):.3f}",
             sameness(identical or name == PLAIN),
         ]
@@ -64,7 +76,10 @@ def _measure(dtype: str, vocabulary: int, length: int, rounds: int) -> tuple[lis
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser(__doc__, rounds=11).parse_args(argv)
     vocabulary, length = (4096, 64) if args.tiny else (32_000, 512)
-    results = [_measure(dtype, vocabulary, length, args.rounds) for dtype in _DTYPES]
+    results = [
+        _measure(model, vocabulary, length, args.rounds)
+        for model in list(_MODELS)[: 1 if args.tiny else None]
+    ]
     print_table("A large vocabulary", _HEADER, [row for rows, _ in results for row in rows])
     return 0 if all(identical for _, identical in results) else 1
 

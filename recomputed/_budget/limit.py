@@ -18,6 +18,7 @@ from recomputed._plan.trace import MOST_CACHED_SHARE
 _log = logging.getLogger("recomputed")
 
 UNLIMITED = sys.maxsize // 4
+_GAP_SHARE = 0.05
 
 
 class Limit:
@@ -34,8 +35,10 @@ class Limit:
         self.outlook = Outlook()
         #: What was left after the device last ran out of memory.
         self._known_fit = Lesson()
+        #: No plan counts on the allocator's gaps, but a tensor may fit in one, and the allocator will say.
+        self._gap_bytes = 0
         self._cached_bytes = 0
-        self._has_logged = False
+        self._has_logged = self._has_logged_gaps = False
 
     def begin_step(self, held_bytes: int, *, was_short: bool) -> None:
         budget, capacity = self._budget, functools.cache(self._device.capacity_bytes)
@@ -59,7 +62,9 @@ class Limit:
         """Past this the step fails."""
         if self.monitor is None:
             return self.activation_bytes
-        return min(self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes)
+        return min(
+            self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes + self._gap_bytes
+        )
 
     def count_weight_copy(self, change_bytes: int) -> None:
         """Autocast's cache has got, or given up, a cast of a weight.
@@ -97,6 +102,20 @@ class Limit:
         if was_short:
             self.trim(held_bytes)
         self.look(held_bytes, tick, force=True)
+        if was_short and not self._has_logged_gaps and (advice := self.about_gaps()):
+            self._has_logged_gaps = True
+            _log.warning(advice)
+
+    def about_gaps(self) -> str:
+        """Advice, if fragmentation takes a notable part of `total`."""
+        nbytes = 0 if self.monitor is None else self._device.stranded_bytes()
+        if self.monitor is None or nbytes <= _GAP_SHARE * self.monitor.total_bytes:
+            return ""
+        return (
+            f"{format_bytes(nbytes)} of total is lost to gaps in the allocator's segments. Set the "
+            "environment variable PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to have that room for "
+            "activations."
+        )
 
     def take_over(self, nbytes: int) -> None:
         """Memory that was the program's has become the ledger's."""
@@ -110,6 +129,7 @@ class Limit:
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         if self.monitor is not None:
             self.monitor.trim(held_bytes, force=force)
+            self._gap_bytes = self._device.stranded_bytes()
             self._update()
 
     def _update(self) -> None:

@@ -25,6 +25,7 @@ _HOST_GROWTH_BOUND = 1e12
 _TEMPORARIES = 2
 _TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
 _REMEMBERED_STEPS = 8
+_NATIVE_LOOK_SECONDS = 5e-3
 
 
 class Monitor:
@@ -42,7 +43,7 @@ class Monitor:
         self._steps_seen = self._least_room_bytes = 0
         # From allocations that met the cap.
         self._forward_growth, self._backward_extra = Lesson(), Lesson()
-        self._extra_gradient_bytes = 0
+        self._extra_gradient_bytes = self._held_bytes = self._most_held_bytes = 0
         self._next_look_at = 0.0
 
     def begin_step(self, total_bytes: int, held_bytes: int, outlook: Outlook, *, was_short: bool) -> None:
@@ -110,6 +111,11 @@ class Monitor:
     def seconds_to_next_look(self) -> float:
         return self._next_look_at - time.perf_counter()
 
+    @property
+    def seconds_to_next_native_look(self) -> float:
+        """A step that repeats has few surprises, and on an accelerator a look takes as long as ten ops."""
+        return _NATIVE_LOOK_SECONDS if self._device.is_accelerator else self.seconds_to_next_look
+
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
         if force or self.other_bytes - self._other_after_trim > self._slack_bytes // 4:
@@ -122,9 +128,20 @@ class Monitor:
         share_left = self._outlook.share_left(self._tick) if self._outlook.in_backward else 0
         if share_left > 0.5:
             # The ledger drains as backward goes on, so gradients that come later leave it more.
-            growth_bytes = self._free_bytes - int(max(self.room_bytes, 0) / min(share_left, 1))
+            room_bytes = self.room_bytes + self._passed_on_bytes
+            growth_bytes = self._free_bytes - int(max(room_bytes, 0) / min(share_left, 1))
             self._growth_bytes = max(self._growth_bytes or 0, growth_bytes)
         self._least_room_bytes = min(self._least_room_bytes, self.room_bytes)
+
+    @property
+    def _passed_on_bytes(self) -> int:
+        """The logits that the ledger held at the turn, and that are now their own gradient."""
+        outlook = self._outlook
+        has_passed = (
+            outlook.has_just_turned(self._tick)
+            and self._held_bytes < self._most_held_bytes - outlook.overwritten_bytes // 2
+        )
+        return outlook.overwritten_bytes * has_passed
 
     def total_for(self, held_bytes: int) -> int:
         """The `total` at which a step like this one could hold that much all through."""
@@ -142,6 +159,8 @@ class Monitor:
 
     def _measure(self, held_bytes: int) -> None:
         used_bytes = self._device.used_bytes()
+        self._held_bytes = held_bytes
+        self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
         self.other_bytes = max(0, used_bytes - held_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
         seconds = _LOOK_EVERY_SECONDS

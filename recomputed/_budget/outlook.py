@@ -20,6 +20,8 @@ class Outlook:
         self.largest_bytes = 0
         #: The largest since the last `look`.
         self.recent_bytes = 0
+        #: The size of logits whose gradient is written over them. Only a cast of it, half as large, is new.
+        self.overwritten_bytes = 0
         self._ticks: list[int] = []
         self._sizes: list[int] = []
         self._forward_ticks: int | None = None
@@ -59,7 +61,13 @@ class Outlook:
         assert self._backward_from is not None and self._forward_ticks is not None
         mirrored = self._forward_ticks - (tick - self._backward_from)
         if self._backward_from - self._forward_from != self._forward_ticks or mirrored < 0:
-            return self.largest_bytes
+            return self._new_bytes(self.largest_bytes)
         first = bisect.bisect_left(self._ticks, mirrored - _TICKS_AHEAD)
         last = bisect.bisect_right(self._ticks, mirrored)
-        return max(self._sizes[max(first - 1, 0) : last + 1], default=0)
+        return max(map(self._new_bytes, self._sizes[max(first - 1, 0) : last + 1]), default=0)
+
+    def _new_bytes(self, nbytes: int) -> int:
+        return nbytes // 2 if nbytes == self.overwritten_bytes else nbytes
+
+    def has_just_turned(self, tick: int) -> bool:
+        return self._backward_from is not None and tick - self._backward_from <= 2 * _TICKS_AHEAD

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.torch_version import TorchVersion
@@ -118,19 +118,22 @@ ATTENTION_SETTINGS: list[Setting] = [
 
 
 class Settings:
+    #: Set once the native part is loaded: a number that changes with any setting, and is cheap to read.
+    version: ClassVar[Callable[[], int | None]] = type(None)
+
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._getters = [getter for getter, _ in settings]
         self._setters = [setter for _, setter in settings]
-        self._last: list[Any] = []
+        self._read_at: tuple[int | None, list[Any]] = None, []
 
     def read(self) -> list[Any]:
         """The result is shared among the recipes that saw the same values."""
-        values = list(map(operator.call, self._getters))
-        last = self._last
-        if values == last:
-            return last
-        self._last = values
-        return values
+        version, (last_version, last) = Settings.version(), self._read_at
+        if version is None or version != last_version:
+            values = list(map(operator.call, self._getters))
+            last = last if values == last else values
+            self._read_at = version, last
+        return last
 
     @contextlib.contextmanager
     def applied(self, values: list[Any]) -> Iterator[None]:

@@ -42,6 +42,8 @@ class ValueInfo:
     #: The index of the info that stands for its recipe. That one has `seconds`, `inputs` and `site`.
     maker: int | None = None
     seconds: float = 0.0
+    #: How much longer its backward takes.
+    backward_ratio: float = 2.0
     inputs: tuple[int, ...] = ()
     #: The place in the program that called the op, and how often the step has been there.
     site: int = 0
@@ -65,6 +67,8 @@ class ValueInfo:
     is_in_region: bool = False
     #: Whether recipes have read it while the program still held it.
     was_lent: bool = False
+    #: Whether the program is likely to hold it on into backward, where writes go unseen.
+    may_stay_lent: bool = False
     #: The opaque code that last had it.
     opaque: OpaqueCode | None = None
     #: What the results of one call of a Function have in common.
@@ -82,7 +86,7 @@ def copy_of(info: ValueInfo) -> ValueInfo:
 
 class Log:
     def __init__(self) -> None:
-        self.rows = array.array("q")
+        self.rows = array.array("i")
         self.infos: list[ValueInfo] = []
         #: For each value, the index of its info. A value that is cut off from its past keeps its info.
         self.info_of_value = array.array("q")

@@ -27,6 +27,8 @@ class OpaqueCode:
     #: Why it is never replayed, once that is known.
     exclusion: str | None = None
     calls: int = 0
+    #: What its last call made.
+    made_bytes: int = 0
     examined_in: set[int] = dataclasses.field(default_factory=set)
 
     def __str__(self) -> str:

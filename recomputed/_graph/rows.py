@@ -1,8 +1,8 @@
 """The vocabulary of the log. The native build takes its enums from here.
 
-A row is five integers: its kind, and up to four numbers, named beside each kind. `v` numbers a value, `s` a
-tracked storage and `n` a recipe, each in order of creation, and `t` counts the tensors of the current event.
-No row holds a size of an activation, so steps that differ only in sizes can write the same rows.
+A row is five 32-bit integers: its kind, and up to four numbers, named beside each kind. `v` numbers a value,
+`s` a tracked storage and `n` a recipe, each in order of creation, and `t` counts the tensors of the current
+event. No row holds a size of an activation, so steps that differ only in sizes can write the same rows.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Row(enum.IntEnum):
     LEND = auto()  # v
     COPY_PART = auto()  # v, the lent value that it is a part of
     WAIT = auto()  # for the side stream's fence of this many fences ago
-    RESERVE = auto()  # the bytes that autocast's weight copies take from the budget
+    RESERVE = auto()  # the MiB and the further bytes that autocast's weight copies take from the budget
 
     # What the ledger decided. Any of these may turn out to be impossible in a later step.
     SEAL = auto()  # v, Unchanged: the program has let go of it

@@ -11,7 +11,7 @@ from recomputed._memory.geometry import Geometry
 
 # So many columns are added up apart, so that a checksum changes when elements change places. It is a multiple
 # of a vector's length, and divides no usual width.
-_COLUMNS = 104
+_COLUMNS = 56
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Checksum = list[torch.Tensor]
@@ -24,10 +24,12 @@ def checksum(device: Device, storage: torch.UntypedStorage, view: Geometry | Non
         integers = view._replace(dtype=_INTEGERS[view.dtype.itemsize])
         dimensions = [*range(max(len(view.shape) - 1, 1))] if view.shape else None
         return [_sum(device, integers.on(storage), dimensions)]
-    rows, rest = divmod(stop - start, 8 * _COLUMNS)
+    words, rest = divmod(stop - start, 8)
     parts = []
-    if rows:
-        body = Geometry(torch.int64, (rows, _COLUMNS), (_COLUMNS, 1), start // 8)
+    if words:
+        # The rows overlap, so that the last one ends where the words do.
+        rows = max(words // _COLUMNS, 1)
+        body = Geometry(torch.int64, (rows, words - (rows - 1) * _COLUMNS), (_COLUMNS, 1), start // 8)
         parts.append(_sum(device, body.on(storage), [0]))
     if rest:
         parts.append(_sum(device, Geometry(torch.uint8, (1, rest), (0, 1), stop - rest).on(storage), [0]))

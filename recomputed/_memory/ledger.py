@@ -45,6 +45,8 @@ _BATCH_SECONDS = 0.01
 _BATCH_SHARE = 1 / 3
 # Copies of inputs that are made just in case may take this share of the limit.
 _COPY_SHARE = 1 / 4
+# Code that makes more than this share of the limit at once gets its room beforehand.
+_LARGE_SHARE = 1 / 4
 _ACTIONS = {
     Policy.MUST_SAVE: KEEP,
     Policy.PREFER_SAVE: KEEP,
@@ -90,7 +92,7 @@ class Ledger:
     def count_weight_copy(self, value: Value, sign: int = 1) -> None:
         value.info.is_weight_copy = True
         self.limit.count_weight_copy(sign * value.nbytes)
-        self.table.log.add(Row.RESERVE, self.limit.reserved_bytes)
+        self.table.log.add(Row.RESERVE, *divmod(self.limit.reserved_bytes, 1 << 20))
         self.table.stats.reserved_bytes = max(self.table.stats.reserved_bytes, self.limit.reserved_bytes)
 
     def anchor(self, value: Value) -> None:
@@ -120,6 +122,12 @@ class Ledger:
                 self._seal_released(_RECENT)
         if self.room_bytes < 0:
             self.make_room(0)
+
+    def expect(self, nbytes: int) -> None:
+        """Opaque code is about to make that much, as a compiled block does, with no look on the way."""
+        if nbytes > self.limit.aim_bytes * _LARGE_SHARE:
+            self._seal_released()
+            self.try_make_room(min(nbytes, self.limit.aim_bytes))
 
     def end_forward(self) -> None:
         """From here on writes go unseen, so recipes must stop depending on what the program still holds."""
@@ -493,11 +501,14 @@ class Ledger:
 
     def _waiting_price(self, value: Value) -> float:
         usable = value.parcel is not None or self._tiers_can_take(value.nbytes)
-        return self._wire_price(value) if usable else math.inf
+        return self._wire_price(value) + self._pin_price(value) if usable else math.inf
+
+    def _pin_price(self, value: Value) -> float:
+        return 0 if value.parcel else self.table.store.seconds_to_prepare(value.nbytes) / max(value.nbytes, 1)
 
     def _hidden_price(self, value: Value) -> float:
         hidden = self.table.store.busy_seconds_per_byte + TRANSFER_SECONDS / max(value.nbytes, 1)
-        return hidden if self._waiting_price(value) < math.inf else math.inf
+        return hidden + self._pin_price(value) if self._waiting_price(value) < math.inf else math.inf
 
     def _ticks_to_use(self, value: Value) -> float:
         uses, now = self.advice.expected_uses(value.info), self.table.stats.clock

@@ -33,7 +33,8 @@ def missing_ancestry(value: Value, *, trust_claims: bool = False) -> list[Value]
 
 def reads_lent_value(value: Value) -> bool:
     missing = missing_ancestry(value) if value.log.has_lent_values else None
-    return any(parent.is_lent for each in missing or () if each.recipe for parent in each.recipe.inputs)
+    parents = (parent for each in missing or () if each.recipe for parent in each.recipe.inputs)
+    return any(parent.is_lent and parent.info.may_stay_lent for parent in parents)
 
 
 class Chain(NamedTuple):

@@ -105,9 +105,10 @@ class Queue:
                     return
                 if not may_set_global_random_state and chain.sets_global_random_state:
                     return
-                side_room = (
-                    max(self._ledger.limit.aim_bytes * _SIDE_SHARE, 2 * value.nbytes) - table.side_bytes
-                )
+                limit = self._ledger.limit
+                # Under a tight `total`, a second pool would strand more than it gains.
+                least_bytes = 2 * value.nbytes if limit.monitor is None else 0
+                side_room = max(limit.aim_bytes * _SIDE_SHARE, least_bytes) - table.side_bytes
                 if _room_needed(chain) <= min(self._ledger.room_bytes, side_room):
                     # The side stream's pool may be refused memory that the program's has to spare.
                     with contextlib.suppress(torch.OutOfMemoryError, BudgetError), table.streams.on_side():

@@ -151,7 +151,7 @@ class _Replay:
 
 
 def _why_lost(ledger: Ledger, value: Value) -> Exception:
-    ancestry, seen = [value], {value}
+    ancestry, seen, fault = [value], {value}, ledger.table.transfers.fault
     for current in ancestry:
         if current.weight is not None and current.intact_weight() is None:
             return CheckpointError(
@@ -160,7 +160,8 @@ def _why_lost(ledger: Ledger, value: Value) -> Exception:
                 "or freed since the forward. Update parameters after backward, or do it inside the "
                 "scheduler's block and outside backward, where the old values are copied first."
             )
-        if current.info.was_lent and not (current.is_as_recorded() if current.is_lent else current.on_hand):
+        is_unwritten = current.is_as_recorded() if current.is_lent else current.on_hand or fault is not None
+        if current.info.was_lent and not is_unwritten:
             return CheckpointError(
                 f"A saved result of {value.info.label} was dropped, and cannot be rebuilt: an input of "
                 f"{format_bytes(current.nbytes)} that it was made from has been modified in place since the "
@@ -172,7 +173,6 @@ def _why_lost(ledger: Ledger, value: Value) -> Exception:
             unseen = [parent for parent in current.recipe.inputs if parent not in seen]
             seen.update(unseen)
             ancestry += unseen
-    fault = ledger.table.transfers.fault
     if fault is not None:
         return OffloadError(
             f"A saved result of {value.info.label} could not be read back, and cannot be rebuilt: {fault} "

@@ -82,6 +82,11 @@ class Table:
         # With malloc, a page becomes resident only when the read reaches it.
         return self.used_bytes - (0 if self.device.enforces_cap else self.arriving_bytes)
 
+    def use_side_stream(self, is_used: bool) -> None:
+        self.streams.has_side = is_used
+        if not is_used:
+            self.give_up_side_pool()
+
     def give_up_side_pool(self) -> None:
         """Count its idle part as room. The allocator frees it when it must, at the price of a host wait."""
         self.side_pool_bytes = self.side_bytes

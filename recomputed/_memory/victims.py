@@ -102,6 +102,9 @@ class Victims:
                 offer = _best_offer(value, link_price, ceiling_bytes)
                 if offer is not None and offer.rank == _COSTS_RECIPES and gently:
                     offer = None
+                if offer is not None and heap and offer.standing(ticks) > heap[0][:2]:
+                    self._push(value, offer, ticks)
+                    continue
             if offer is None:
                 self._stuck.append(value)
             else:

@@ -12,7 +12,7 @@
 namespace recomputed {
 
 struct Entry {
-  int64_t kind, a, b, c, d;
+  int32_t kind, a, b, c, d;
 };
 
 struct Config {
@@ -190,7 +190,7 @@ class Actions : public State {
         return had_room;
       }
       case Row::WAIT: ask("wait_for_fence", a); break;
-      case Row::RESERVE: reserved_bytes = a; break;
+      case Row::RESERVE: reserved_bytes = int64_t{a} << 20 | b; break;
       default: break;
     }
     return true;

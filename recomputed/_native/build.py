@@ -26,6 +26,7 @@ import filelock
 import platformdirs
 import torch
 
+from recomputed._compat.settings import Settings
 from recomputed._graph import rows
 
 _log = logging.getLogger("recomputed")
@@ -68,7 +69,9 @@ def load() -> Any:
 def _load_once() -> tuple[Any, list[str]]:
     folder = _cache_folder()
     try:
-        return _import(_whole_library(folder) or _build_once(folder)), []
+        module = _import(_whole_library(folder) or _build_once(folder))
+        Settings.version = module.settings_version
+        return module, []
     except _Unavailable as failure:
         return None, [str(failure)]
     # filelock raises the second on a file system without locks.

@@ -121,6 +121,12 @@ PYBIND11_MODULE(recomputed_native, module) {
     thread_run = run;
   });
 
+  module.def("settings_version", [] {
+    static SettingsPrint print;
+    static int64_t version = 0;
+    return version += print.update();
+  });
+
   module.def("set_cap",
              [](int64_t nbytes, py::handle make_room) { Pool::instance().set_cap(nbytes, make_room); });
   module.def("allocate", [](size_t nbytes) { return c10::Storage({}, nbytes, &Pool::instance(), true); });

@@ -35,7 +35,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   // The step may be `least` to `most` times as large as the script, whose values have these `sizes`.
   void follow(const py::buffer& rows, const py::buffer& sizes, int64_t excess, double least, double most) {
     buffer_ = rows.request();
-    rows_ = {static_cast<const Entry*>(buffer_.ptr), buffer_.size * sizeof(int64_t) / sizeof(Entry)};
+    rows_ = {static_cast<const Entry*>(buffer_.ptr), buffer_.size * sizeof(int32_t) / sizeof(Entry)};
     const auto numbers = sizes.request();
     sizes_.assign(static_cast<const int64_t*>(numbers.ptr),
                   static_cast<const int64_t*>(numbers.ptr) + numbers.size);

@@ -10,7 +10,8 @@ from recomputed._graph.log import Log, ValueInfo, copy_of
 from recomputed._graph.rows import ROW_LENGTH, Row
 from recomputed._plan.floor import find_floor
 from recomputed._plan.planner import Planner
-from recomputed._plan.trace import REPLAY_SECONDS, Link, Plan
+from recomputed._plan.side_stream import SideStreamTrial
+from recomputed._plan.trace import Link, Plan
 from recomputed._plan.tracing import make_trace, was_cached
 
 #: The first step's times include warm-up, so an op's cost is the least of a few.
@@ -40,12 +41,17 @@ class Script:
     #: Whether more room would have led to fewer evictions.
     was_limited: bool
     had_tier: bool
+    had_side_stream: bool
     #: How many steps in a row have followed it although they were too small for it.
     wasteful_steps: int = 0
 
     @functools.cached_property
     def sizes(self) -> array.array[int]:
         return array.array("q", (self.log.infos[index].nbytes for index in self.log.info_of_value))
+
+    @functools.cached_property
+    def replays(self) -> bool:
+        return Row.REPLAY in self.log.rows[::ROW_LENGTH]
 
     @functools.cached_property
     def saves_in_backward(self) -> bool:
@@ -77,6 +83,7 @@ class Pattern:
         self.next: Pattern | None = None
         #: The most recently used is last.
         self.scripts: list[Script] = []
+        self.side_stream = SideStreamTrial()
         self._link_trust = 1.0
         self._planner: Planner | None = None
         #: The same, with less trust in the link.
@@ -101,12 +108,12 @@ class Pattern:
         assert self._planner is not None
         return self._planner.plan(limit_bytes)
 
-    def take_times(self, infos: list[ValueInfo]) -> None:
+    def take_times(self, infos: list[ValueInfo], launch_seconds: float) -> None:
         for own, info in zip(self.infos, infos, strict=True):
             stopwatch, info.stopwatch, own.stopwatch = info.stopwatch, None, None
             seconds = None if stopwatch is None else stopwatch.seconds()
             if seconds is not None:
-                seconds = seconds * (own.nbytes or 1) / (info.nbytes or 1) + REPLAY_SECONDS
+                seconds = seconds * (own.nbytes or 1) / (info.nbytes or 1) + launch_seconds
                 own.seconds = min(own.seconds, seconds) if own.timed else seconds
                 own.timed = True
         self.timed_steps += 1
@@ -138,8 +145,9 @@ class Pattern:
     def _use(self, planner: Planner | None) -> None:
         self._planner, self._cautious = planner, None
 
-    def scripts_for(self, link: Link | None) -> list[Script]:
-        return [script for script in self.scripts if script.had_tier == (link is not None)]
+    def scripts_for(self, link: Link | None, *, side_stream: bool) -> list[Script]:
+        wanted = link is not None, side_stream
+        return [script for script in self.scripts if (script.had_tier, script.had_side_stream) == wanted]
 
     def remember(self, script: Script) -> None:
         self.scripts = [*(other for other in self.scripts if other is not script), script][-_MOST_SCRIPTS:]

@@ -13,8 +13,6 @@ from recomputed._graph.rows import Action
 #: The most of `activations` that is given up to the weight copies in autocast's cache. Past that the ledger
 #: would replay without end, for memory that it cannot free.
 MOST_CACHED_SHARE = 0.5
-#: The host's share of replaying one op.
-REPLAY_SECONDS = 1e-4
 
 
 class TracedOp(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from recomputed._graph.log import ValueInfo
 from recomputed._plan.trace import Trace, TracedOp, TracedValue
 
-_BACKWARD_RATIO = 2
 _BRIEF_TICKS = 4
 
 
@@ -48,7 +47,7 @@ def _seconds_at(infos: list[ValueInfo], ticks: int) -> tuple[float, ...]:
         if packed is not None:
             lengths[packed] += info.seconds
         if unpacked is not None:
-            lengths[min(unpacked, ticks)] += _BACKWARD_RATIO * info.seconds
+            lengths[min(unpacked, ticks)] += info.backward_ratio * info.seconds
     seconds_at = [0.0]
     for length in lengths:
         seconds_at.append(seconds_at[-1] + length)

@@ -10,7 +10,6 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from offload import Device
-from recomputed._plan.trace import REPLAY_SECONDS
 from recomputed._record.traits import is_parameter
 
 #: Opaque code with a weight matrix is taken to do this much arithmetic for each byte that it makes.
@@ -34,7 +33,8 @@ def estimate_seconds(
     args: tuple[Any, ...],
     outputs: list[torch.Tensor],
 ) -> float:
-    moved_bytes = sum(t.nbytes for t in (*args, *outputs) if isinstance(t, torch.Tensor))
+    tensors = (t for t in (*args, *outputs) if isinstance(t, torch.Tensor) and t.layout is torch.strided)
+    moved_bytes = sum(t.nbytes for t in tensors)
     seconds = moved_bytes / device.bytes_per_second
     if flops is not None:
         shapes = [a.shape if isinstance(a, torch.Tensor) else a for a in args]
@@ -42,11 +42,11 @@ def estimate_seconds(
             seconds += flops(*shapes, out_shape=outputs[0].shape) / device.flops_per_second
         except (AssertionError, TypeError, ValueError):  # A formula covers the usual overloads and ranks.
             seconds *= 10
-    return seconds + REPLAY_SECONDS
+    return seconds + device.launch_seconds
 
 
 def estimate_opaque_seconds(device: Device, arguments: Sequence[torch.Tensor], made_bytes: int) -> float:
-    seconds = 3 * made_bytes / device.bytes_per_second + REPLAY_SECONDS
+    seconds = 3 * made_bytes / device.bytes_per_second + device.launch_seconds
     if any(tensor.dim() > 1 and is_parameter(tensor) for tensor in arguments):
         seconds += made_bytes * OPAQUE_FLOPS_PER_BYTE / device.flops_per_second
     return seconds

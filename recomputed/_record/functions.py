@@ -71,6 +71,7 @@ def enter(storages: Storages, call: FunctionCall, *, is_trusted: bool) -> None:
         for position, tensor in enumerate(call.tensors):
             storages.expose(tensor, code, is_written=position in code.written and code.has_kernels)
         code.calls += 1
+        storages.ledger.expect(code.made_bytes)
 
 
 def leave(storages: Storages, call: FunctionCall) -> None:
@@ -164,10 +165,12 @@ def _add_results(
     for target, t in written.items():
         if t not in positions:
             storages.disturb(target)
+    values = []
     for t in (*positions, *fresh.values()):
         tensor = tensors[t]
         value = storages.new_value(call.code, tensor.untyped_storage().nbytes())
         value.info.opaque, value.info.call = call.code, call.storages_before
+        values.append(value)
         tracked = storages.find_tensor(tensor)
         if tracked is None:
             storages.add(tensor, value)
@@ -181,7 +184,8 @@ def _add_results(
             storages.take_version(tracked, tensor)
     for tensor in call.dirty_tensors:
         storages.expect_version_bump(storages.find_tensor(tensor))
-    if recipe is not None:
-        info = recipe.info
-        info.seconds = info.seconds or estimate_opaque_seconds(storages.device, call.tensors, recipe.nbytes)
+    if values:
+        info, code = values[0].info, call.code
+        code.made_bytes = sum(value.nbytes for value in values)
+        info.seconds = info.seconds or estimate_opaque_seconds(storages.device, call.tensors, code.made_bytes)
         info.stopwatch = call.stopwatch

@@ -130,7 +130,9 @@ class Op:
             parts = (*arguments, *schema.returns)
             has_objects = any(_STATEFUL_TYPE.search(str(part.type)) for part in parts)
             self.is_stateful = has_objects or not (self.written or schema.returns)
-            self.is_replayable = not (self.is_stateful or self.is_collective or any(p.alias_info for p in parts))
+            self.is_replayable = not (
+                self.is_stateful or self.is_collective or any(p.alias_info for p in parts)
+            )
         if func.namespace != "aten":
             return
 

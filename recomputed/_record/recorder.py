@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from recomputed import _compat
+from recomputed._graph.log import ValueInfo
 from recomputed._graph.opaque import OpaqueCode
 from recomputed._graph.rows import Context, Row
 from recomputed._memory.values import Value
@@ -32,8 +33,8 @@ _IN_FUNCTION = _IN_PLAIN_FUNCTION | _IN_OPAQUE_FUNCTION
 
 class _Call:
     __slots__ = (
-        *("args", "code", "context", "is_recorded", "is_replayable", "kwargs", "op", "probe", "recipe"),
-        *("returns", "tensors"),
+        *("args", "code", "context", "first_info", "is_recorded", "is_replayable", "kwargs", "op", "probe"),
+        *("recipe", "returns", "tensors"),
     )
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], place: int) -> None:
@@ -54,6 +55,7 @@ class _Call:
         self.is_replayable = False
         #: For an op that writes its first argument, which gets its recipe before it runs.
         self.recipe: OpRecipe | None = None
+        self.first_info: ValueInfo | None = None
         #: For a custom op that may be replayed, and while it is being examined.
         self.code: OpaqueCode | None = None
         self.probe: Probe | None = None
@@ -100,13 +102,18 @@ class Recorder:
         outputs = [args[0]] if call.recipe is not None else tensors_in(result)
         if call.returns:
             self._locked(self._after, call, outputs)
-        if call.recipe is not None:
-            call.recipe.draw = draw
-            info = call.recipe.info
+        # An op with no recipe takes time too, and the link can use that.
+        info = call.first_info if call.recipe is None else call.recipe.info
+        if info is not None:
             info.stopwatch = stopwatch
             if not info.seconds and op.is_foreign:
-                info.seconds = estimate_opaque_seconds(self._device, call.tensors, call.recipe.nbytes)
+                info.seconds = estimate_opaque_seconds(self._device, call.tensors, info.nbytes)
             info.seconds = info.seconds or estimate_seconds(self._device, op.flops, args, outputs)
+            if op.flops is not None and call.context & _GRAD:
+                # A product has one more product for each of its factors that needs a gradient.
+                info.backward_ratio = min(sum(t.requires_grad and t.dim() > 1 for t in call.tensors), 2.5)
+        if call.recipe is not None and info is not None:
+            call.recipe.draw = draw
             info.site = info.site or _call_site()
             info.visit = self.visits[info.site] = self.visits.get(info.site, 0) + 1
         return result
@@ -250,7 +257,7 @@ class Recorder:
             storage = output.untyped_storage()
             if storages.find(storage) is None and (capture is not None or _compat.base_of(output) is None):
                 value = storages.new_value(op, storage.nbytes())
-                value.info.opaque = call.code
+                value.info.opaque, call.first_info = call.code, call.first_info or value.info
                 storages.add(output, value)
                 if capture is not None:
                     self._add_output(call, capture, value, position)

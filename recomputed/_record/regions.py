@@ -18,7 +18,6 @@ from recomputed._graph.rows import REGION_RECIPE, RegionNote, Row, Source
 from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.packed import Kept
 from recomputed._memory.values import SHARED, TrackedStorage, Value
-from recomputed._plan.trace import REPLAY_SECONDS
 from recomputed._record.costs import OPAQUE_FLOPS_PER_BYTE
 from recomputed._record.recipe import Operand
 from recomputed._record.region_recipe import RegionCall, RegionRecipe
@@ -117,7 +116,7 @@ class OpenRegion:
         assert recipe is not None
         if position not in recipe.complete_at and not storages.advice.has_costs:
             flops = value.nbytes * OPAQUE_FLOPS_PER_BYTE
-            recipe.info.seconds += flops / storages.device.flops_per_second + REPLAY_SECONDS
+            recipe.info.seconds += flops / storages.device.flops_per_second + storages.device.launch_seconds
         storages.set_maker(value, recipe, position, complete_at)
         value.info.opaque = self._call.code or value.info.opaque
 

@@ -17,7 +17,6 @@ from recomputed._memory.geometry import Geometry, copy_bytes, make_witness
 from recomputed._memory.ledger import Ledger
 from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.values import ABSENT, SHARED, Recipe, Snapshot, TrackedStorage, Value, Weight
-from recomputed._plan.trace import REPLAY_SECONDS
 from recomputed._record.ops import CLONE
 from recomputed._record.recipe import Operand, OpRecipe
 from recomputed._record.traits import is_parameter, traits_of
@@ -329,6 +328,8 @@ class Storages:
             self.share(tracked, tensor)
         if not value.is_lent:
             self.table.lend(value)
+            pattern = self.advice.pattern
+            value.info.may_stay_lent = pattern is None or pattern.infos[value.info.index].held_from is None
 
     def reuse_snapshot(self, tracked: TrackedStorage, geometry: Geometry) -> Operand | None:
         if tracked.snapshot is None:
@@ -375,7 +376,7 @@ class Storages:
         self.log.add(Row.OPERAND, self.position(tensor), source.index, Source.SPAN, copy.index)
         self.add_recipe(recipe, CLONE.index, copy.info)
         self.set_maker(copy, recipe)
-        copy.info.seconds = 2 * copy.nbytes / self.device.bytes_per_second + REPLAY_SECONDS
+        copy.info.seconds = 2 * copy.nbytes / self.device.bytes_per_second + self.device.launch_seconds
 
     def _fill(self, copy: Value, source: Value, tensor: torch.Tensor, start: int) -> None:
         copy.info.held_from = self.table.stats.clock

@@ -23,7 +23,7 @@ from recomputed import _compat
 from recomputed._memory.geometry import Geometry
 
 _aten = torch.ops.aten
-_CHUNKS = 32
+_CHUNKS = 48
 # A chunk starts at a multiple of this, because a CUDA kernel sums in another order at another alignment.
 _ROW_MULTIPLE = 16
 _LEAST_BYTES = 1 << 20
@@ -62,9 +62,11 @@ def chunked_cross_entropy(
     reduction: int,
     ignore_index: int,
     unrecorded: Callable[[], contextlib.AbstractContextManager[None]],
+    relieve: Callable[[], bool],
 ) -> Tensor:
+    """`relieve()` evicts something, and says whether it could."""
     with unrecorded():
-        picked, _ = _PickedLogProbabilities.apply(logits, target, ignore_index)
+        picked, _ = _PickedLogProbabilities.apply(logits, target, ignore_index, relieve)
     # The same numbers in the same order, for the same kernel. With weights, each row is a class of its own.
     is_ignored = target == ignore_index
     if weight is None:
@@ -83,43 +85,46 @@ def _chunks(rows: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, rows, length))
 
 
+def _room_for(logits: Tensor, relieve: Callable[[], bool]) -> Tensor:
+    """The scheduler has left no room for this, as it expects the logits to be overwritten."""
+    while True:
+        try:
+            return torch.empty_like(logits)
+        except torch.OutOfMemoryError:
+            if not relieve():
+                raise
+
+
 class _PickedLogProbabilities(torch.autograd.Function):
     """Its second result stands for all the log-probabilities, in a second derivative. It takes no memory."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, ignore_index: int, relieve: Any
+    ) -> tuple[Tensor, Tensor]:
         losses = [
             _aten.nll_loss(logits[rows].log_softmax(1), target[rows], None, _NO_REDUCTION, ignore_index)
             for rows in _chunks(len(logits))
         ]
         stand_in = logits.new_zeros(()).expand_as(logits)
         ctx.save_for_backward(logits, target, stand_in)
-        ctx.ignore_index = ignore_index
+        ctx.ignore_index, ctx.relieve = ignore_index, relieve
         ctx.set_materialize_grads(False)
         return torch.cat(losses).neg_(), stand_in
 
     @staticmethod
-    def backward(
-        ctx: Any, gradient: Tensor | None, of_all: Tensor | None
-    ) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, gradient: Tensor | None, of_all: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, target, stand_in = ctx.saved_tensors
 
-        def spread(rows: slice, log_probabilities: Tensor) -> Any:
-            if gradient is None:
-                return of_all
-            arguments = target[rows], None, _NO_REDUCTION, ctx.ignore_index, gradient.new_ones(())
-            of_picked = _aten.nll_loss_backward(-gradient[rows], log_probabilities, *arguments)
-            return of_picked if of_all is None else of_picked + of_all
-
         if gradient is None and of_all is None:
-            return None, None, None
-        if torch.is_grad_enabled() or of_all is not None:
+            return None, None, None, None
+        if gradient is None or of_all is not None or torch.is_grad_enabled():
             whole = _LogProbabilities.apply(stand_in, logits.detach())
-            return (
-                _aten._log_softmax_backward_data(spread(slice(None), whole), whole, 1, whole.dtype),
-                None,
-                None,
-            )
+            if gradient is not None:
+                arguments = target, None, _NO_REDUCTION, ctx.ignore_index, gradient.new_ones(())
+                of_picked = _aten.nll_loss_backward(-gradient, whole, *arguments)
+                of_all = of_picked if of_all is None else of_picked + of_all
+            return _aten._log_softmax_backward_data(of_all, whole, 1, whole.dtype), None, None, None
 
         ctx.maybe_clear_saved_tensors()
         storage, geometry = logits.untyped_storage(), Geometry.of(logits)
@@ -128,11 +133,16 @@ class _PickedLogProbabilities(torch.autograd.Function):
         unshared = torch.UntypedStorage(0)
         is_ours = _compat.is_sole_owner(storage) and sys.getrefcount(storage) == sys.getrefcount(unshared)
         logits = geometry.on(storage)
-        result = logits if is_ours else torch.empty_like(logits)
+        result = logits if is_ours else _room_for(logits, ctx.relieve)
+        is_ignored = (target == ctx.ignore_index).unsqueeze(1)
+        columns, gradient = (each.unsqueeze(1).masked_fill(is_ignored, 0) for each in (target, gradient))
+        zeros = torch.zeros_like(logits[next(_chunks(len(logits)))])
         for rows in _chunks(len(logits)):
             part = logits[rows].log_softmax(1)
-            _aten._log_softmax_backward_data.out(spread(rows, part), part, 1, part.dtype, out=result[rows])
-        return result, None, None
+            of_part = zeros[: len(part)].scatter_(1, columns[rows], gradient[rows])
+            _aten._log_softmax_backward_data.out(of_part, part, 1, part.dtype, out=result[rows])
+            of_part.scatter_(1, columns[rows], 0)
+        return result, None, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -109,7 +109,11 @@ class NativeRun:
         extension, pattern = build.load(), step.advice.pattern
         if extension is None:
             step.log.close("the native path is off")
-        scripts = pattern.scripts_for(step.advice.link) if extension and pattern else []
+        scripts = (
+            pattern.scripts_for(step.advice.link, side_stream=step.has_side_stream)
+            if extension and pattern
+            else []
+        )
         if pattern is None or not scripts or step.runtime.listeners.hooks:
             return None
         intercept_known_ops(extension)
@@ -128,7 +132,7 @@ class NativeRun:
         run, current = self.run, self.script
         sizes, sized, done = run.sizes(), run.sized, current.log.rows[: run.position * ROW_LENGTH]
         suitable = {}
-        for script in self.pattern.scripts_for(self._step.advice.link):
+        for script in self.pattern.scripts_for(self._step.advice.link, side_stream=current.had_side_stream):
             if script.log.rows[: len(done)] == done:
                 own_scale = sum(sizes[v] for v in sized) / max(sum(script.sizes[v] for v in sized), 1)
                 least, most = script.scales(self._limit_bytes)
@@ -293,7 +297,7 @@ class NativeRun:
             nbytes - table.used_bytes
             for nbytes in (limit.activation_bytes, limit.aim_bytes, limit.ceiling_bytes)
         )
-        return *rooms, math.inf if limit.monitor is None else limit.monitor.seconds_to_next_look  # type: ignore[return-value]
+        return *rooms, math.inf if limit.monitor is None else limit.monitor.seconds_to_next_native_look  # type: ignore[return-value]
 
     @property
     def _measured_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 
 import torch
 
@@ -37,6 +38,11 @@ def back_off(step: Step) -> bool:
                 step.ledger.limit.lower_to(fit_bytes)
                 return True
     return False
+
+
+def back_off_if_alive(reference: weakref.ref[Step]) -> bool:
+    step = reference()
+    return step is not None and back_off(step)
 
 
 def explain(step: Step, error: torch.OutOfMemoryError, *, has_backed_off: bool) -> BudgetError:

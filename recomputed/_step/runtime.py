@@ -41,12 +41,13 @@ class Runtime:
         self.device = device
         self.listeners = listeners
         self.store = _open_store(device, budget)
-        self.learner = Learner()
+        self.learner = Learner(device.launch_seconds)
         #: Rises whenever the program comes back, which tells background work to stop.
         self.activity = 0
         self.current_step: Callable[[], Any] = lambda: None
         self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._side_stream = side_stream
+        # Its blocks are freed while the program's stream may still be reading them.
+        self.may_use_side_stream = side_stream and device.is_accelerator and device.keeps_freed_blocks()
         self._limit = Limit(device, budget)
         self._verifier = Verifier(device)
         self.ledger = self._new_ledger()
@@ -74,7 +75,7 @@ class Runtime:
             return self._depth > 0
 
     def _new_ledger(self) -> Ledger:
-        table = Table(self.device, self.store, side_stream=self._side_stream)
+        table = Table(self.device, self.store, side_stream=self.may_use_side_stream)
         return Ledger(table, self._limit, self._verifier)
 
     def begin_step(self, log: Log) -> None:
@@ -86,6 +87,7 @@ class Runtime:
         limit, table = self._limit, self.ledger.table
         had_failed = self.store.failure is not None
         self.store.retry_failed_tiers()
+        self.store.release_unused_memory()
         if had_failed and self.store.failure is None:
             # The next failure is news again.
             self._warned = self.ledger.tier_fell_short = False
@@ -94,6 +96,8 @@ class Runtime:
         limit.begin_step(table.measured_bytes, was_short=table.stats.evicted)
         advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link_of(self.store))
         self.ledger.begin_step(log, advice)
+        if self.may_use_side_stream:
+            table.use_side_stream(advice.pattern is None or advice.pattern.side_stream.wants_it())
 
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
         with self.lock:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
 
+from offload.device import Stopwatch
 from recomputed import _compat
 from recomputed._budget.modules import ModuleNames
 from recomputed._budget.peak import PeakWatch
@@ -75,6 +76,9 @@ class Step:
         self.peaks: PeakWatch | None = None
         self.queue: Queue | None = None
         self._backward_id = -1
+        self.has_side_stream = self.table.streams.has_side
+        #: Times a native step's backward, while it is open whether the side stream pays.
+        self._stopwatch: Stopwatch | None = None
         #: Set for as long as the phase is `NATIVE`, and kept if the step ends that way.
         self.native = NativeRun.begin(self)
         self.phase = Phase.PYTHON if self.native is None else Phase.NATIVE
@@ -212,9 +216,15 @@ class Step:
         """Whole, a cross-entropy needs three tensors of this size at once."""
         if logits.device != self.storages.torch_device or self.storages.place:
             return False
-        used_bytes = self.table.used_bytes + (0 if self.native is None else self.native.run.used_bytes)
-        self.stats.logit_bytes = logits.nbytes
-        return 3 * logits.nbytes > self.ledger.limit.aim_bytes - used_bytes
+        self.stats.logit_bytes, native = logits.nbytes, self.native
+        if self.stats.was_limited if native is None else native.script.was_limited and native.run.has_evicted:
+            return True
+        limit, used_bytes = (
+            self.ledger.limit,
+            self.table.used_bytes + (native.run.used_bytes if native else 0),
+        )
+        limit.look(used_bytes, self.stats.clock if native is None else native.run.clock, force=True)
+        return 3 * logits.nbytes > limit.ceiling_bytes - used_bytes
 
     def hint(self, tensors: Sequence[torch.Tensor], policy: CheckpointPolicy) -> None:
         """For if these come to be saved."""
@@ -275,6 +285,12 @@ class Step:
         if backward_id not in (self._backward_id, -1):
             self._backward_id, self.queue = backward_id, None
             _compat.call_after_backward(functools.partial(self._end, Row.END_BACKWARD, Step._end_backward))
+            native = self.native
+            is_on_trial = (
+                native is not None and native.script.replays and not native.pattern.side_stream.is_over
+            )
+            if is_on_trial and self.runtime.may_use_side_stream and self._stopwatch is None:
+                self._stopwatch = self.table.device.start_stopwatch()
             if self.phase is not Phase.PAST:
                 self.ledger.limit.enter_backward(measured_bytes, tick, was_short=was_short)
                 if self.peaks is not None:
@@ -313,6 +329,8 @@ class Step:
     def _end(self, kind: Row, work: Callable[[Step, object], None]) -> None:
         self._event(kind, 0, 0, (), work)
         native, limit, runtime = self.native, self.ledger.limit, self.runtime
+        if kind is Row.END_BACKWARD and self._stopwatch is not None:
+            self._stopwatch.stop()
         if self.ledger.verifier.has_pending:
             runtime.run(self.ledger.verifier.finish)
         if kind is Row.END_BLOCK and native is not None:
@@ -361,6 +379,8 @@ class Step:
         self._move_to(Phase.PAST)
         if native is not None and has_repeated:
             native.run.stop()
+            if self._stopwatch is not None:
+                native.pattern.side_stream.add(self.has_side_stream, self._stopwatch, sum(native.run.sizes()))
             learner.learn_repeat(native.pattern, native.script, stats.seconds("stall"), native.infos)
             return
         script = Script(
@@ -374,5 +394,6 @@ class Step:
             excess_bytes=stats.excess_bytes,
             was_limited=stats.was_limited,
             had_tier=self.advice.link is not None,
+            had_side_stream=self.has_side_stream,
         )
         learner.learn(self.advice, script, stats.seconds("stall"))

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import warnings
+
 import torch
 
 import offload
+from offload.devices import initialized_devices
 from recomputed._budget.budget import MemoryBudget
+from recomputed._budget.limit import UNLIMITED
 from recomputed._native.pool import with_pool
 from recomputed._step.listeners import Listeners
 from recomputed._step.runtime import Runtime
@@ -24,24 +30,39 @@ class Steps:
         self._policy = policy
         self._side_stream = side_stream
         self._lookahead = lookahead
-        self._latest: dict[offload.Device, Step] = {}
-        self._runtimes: dict[offload.Device, Runtime] = {}
+        #: By device, and by whether `total` binds there.
+        self._latest: dict[tuple[offload.Device, bool], Step] = {}
+        self._runtimes: dict[tuple[offload.Device, bool], Runtime] = {}
+        self._ends_on_host = False
+
+    @functools.cached_property
+    def _host_budget(self) -> MemoryBudget:
+        if self._budget.total is None:
+            return self._budget
+        with warnings.catch_warnings(action="ignore"):  # It has warned of its slips already.
+            return dataclasses.replace(
+                self._budget, total=None, activations=self._budget.activations or UNLIMITED
+            )
 
     def begin(self, torch_device: torch.device) -> Step | None:
         """`None` for a kind of device that is not supported."""
         device = offload.device_for(torch_device)
         if device is None:
             return None
-        runtime = self._runtimes.get(device)
+        budget = self._budget
+        if not device.is_accelerator and not self._ends_on_host and initialized_devices():
+            # The step is likely to move to the GPU, which is what `total` is meant for.
+            budget = self._host_budget
+        self._ends_on_host = not device.is_accelerator
+        key = device, budget is self._budget
+        runtime = self._runtimes.get(key)
         if runtime is None or runtime.is_inherited:
-            capped = device if self._budget.total is None else with_pool(device)
-            runtime = self._runtimes[device] = Runtime(
-                capped, self._budget, self.listeners, self._side_stream
-            )
-        previous = self._latest.pop(device, None)
+            capped = device if budget.total is None else with_pool(device)
+            runtime = self._runtimes[key] = Runtime(capped, budget, self.listeners, self._side_stream)
+        previous = self._latest.pop(key, None)
         if previous is not None and previous.is_valid:
             previous.pass_on()
-        self.last = self._latest[device] = Step(runtime, self._policy, self._lookahead)
+        self.last = self._latest[key] = Step(runtime, self._policy, self._lookahead)
         return self.last
 
     def close(self) -> None:

@@ -270,7 +270,9 @@ def test_what_runs_a_collective_is_not_called_again():
 
 @pytest.mark.usefixtures("_one_rank")
 @pytest.mark.parametrize("kind", ["ops", "torch's", "compiled"])
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:The .grad attribute")
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:The .grad attribute"
+)
 def test_the_result_of_a_collective_is_kept_whatever_is_around_it(kind):
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.nn.functional import all_reduce
@@ -279,7 +281,9 @@ def test_the_result_of_a_collective_is_kept_whatever_is_around_it(kind):
         return functional.all_reduce(x.detach(), "sum", torch.distributed.group.WORLD) + x
 
     function = tanh_function(lambda out, x: torch.distributed.all_reduce(out), torch.tanh).apply
-    apply = {"ops": function, "torch's": all_reduce, "compiled": torch.compile(summed, backend="aot_eager")}[kind]
+    apply = {"ops": function, "torch's": all_reduce, "compiled": torch.compile(summed, backend="aot_eager")}[
+        kind
+    ]
     report = assert_exact(Layers(lambda model, x: apply(x)), step, recomputing(), STEPS)
     assert report.kept_bytes >= (1 + DEPTH) * TENSOR_BYTES
 

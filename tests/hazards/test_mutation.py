@@ -102,6 +102,7 @@ def test_a_reused_batch_buffer(way, refill):
         refill(model.buffer)
         loss.backward()
 
+    way.learning_steps = 1
     way.check(layer, setup=lambda model: setattr(model, "buffer", model.batch * 2), after=after)
 
 

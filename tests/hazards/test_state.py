@@ -83,6 +83,7 @@ def test_a_cache_that_is_written_in_place(way):
         random.seed(0)
         model.cache = torch.zeros_like(model.batch)
 
+    way.learning_steps = 1
     way.check(layer, setup=setup)
 
 

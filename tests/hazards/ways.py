@@ -58,7 +58,7 @@ class Way:
     """One of: recompute forced, offload forced, and the planner at half of the memory."""
 
     def __init__(self, name, device, learning_steps=0):
-        """`learning_steps` are those in which the scheduler finds out what a Function's kernels do."""
+        """`learning_steps` are those in which the scheduler finds out what kernels and the program do."""
         self.learning_steps = learning_steps
         self.name = name
         self.device = device

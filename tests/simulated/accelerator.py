@@ -2,51 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from offload.device import Accelerator
 from offload.disk_queue import DiskQueue
 from offload.errors import OffloadError
 from offload.request import Request
-from recomputed import _compat
 from tests.simulated import kernels
 from tests.simulated.allocator import POISON, Allocator, Block
 from tests.simulated.checker import Access, RaceError
 from tests.simulated.engine import Engine
 from tests.simulated.pinned_memory import Slab
+from tests.simulated.stand_in import StandIn
 from tests.simulated.timeline import SimulatedStopwatch, SimulatedStream, Timeline
 
-# The native path launches its replays by itself, so they have to show up in the dispatch mode.
-_KEYS_FOR_NATIVE_REPLAYS = (
-    _compat.UNOBSERVED_KEYS[0] | _compat._MODE_KEYS,
-    _compat.UNOBSERVED_KEYS[1] - _compat._MODE_KEYS,
-)
 
-
-class _Attribution(TorchDispatchMode):
-    def __init__(self, device: SimulatedAccelerator) -> None:
-        super().__init__()
-        self._device = device
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self._device._run_kernel(func, args, kwargs or {}, is_launched=False)
-
-
-class SimulatedAccelerator(Accelerator):
+class SimulatedAccelerator(StandIn):
     """Inside its `with` block it stands for the CPU device, and on leaving it raises any race that it saw.
 
     Args:
@@ -56,7 +33,6 @@ class SimulatedAccelerator(Accelerator):
         fail_pinning: Whether `pin` refuses. Also an attribute.
     """
 
-    torch_device = torch.device("cpu")
     flops_per_second = kernels.FLOPS_PER_SECOND
     bytes_per_second = kernels.BYTES_PER_SECOND
     link_bytes_per_second = 4e9
@@ -72,12 +48,10 @@ class SimulatedAccelerator(Accelerator):
         self.races: list[str] = []
         self.fail_pinning = fail_pinning
         self.capacity = capacity_bytes
-        self._caps: list[int] = []
         self._timeline = Timeline(seed, progress)
         self._allocator = Allocator()
         self._slabs: dict[int, Slab] = {}
-        self._thread = threading.local()
-        self.default_stream = self._timeline.new_stream()
+        super().__init__()
         self._engine = Engine(self)
 
     def __enter__(self) -> Self:
@@ -87,41 +61,24 @@ class SimulatedAccelerator(Accelerator):
             self._check_disk_request(request)
             submit(queue, request, priority)
 
-        set_modes = _compat.set_dispatch_modes
-
-        def set_modes_above_the_device(modes: Sequence[Any]) -> None:
-            set_modes(sorted(modes, key=lambda mode: not isinstance(mode, _Attribution)))
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(_compat, "set_dispatch_modes", set_modes_above_the_device))
-            stack.enter_context(mock.patch.object(_compat, "UNOBSERVED_KEYS", _KEYS_FOR_NATIVE_REPLAYS))
-            stack.enter_context(mock.patch("offload.devices._CPU", self))
-            stack.enter_context(mock.patch("offload.cuda.devices_in_use", lambda: [self]))
-            stack.enter_context(mock.patch.object(DiskQueue, "submit", checked_submit))
-            stack.enter_context(mock.patch.object(torch.autograd.Variable, "_execution_engine", self._engine))
-            stack.enter_context(self.attributing())
-            self._installed = stack.pop_all()
+        super().__enter__()
+        for patch in (
+            mock.patch.object(DiskQueue, "submit", checked_submit),
+            mock.patch.object(torch.autograd.Variable, "_execution_engine", self._engine),
+        ):
+            self._installed.enter_context(patch)
         return self
 
     def __exit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
-        self._installed.close()
+        super().__exit__()
         self.synchronize()
         if self.races and exc_type is None:
             raise RaceError(f"{len(self.races)} unordered accesses:\n" + "\n".join(self.races[:10]))
 
     # What tests read and steer.
 
-    def attributing(self) -> contextlib.AbstractContextManager[object]:
-        """Put this thread's ops on its simulated stream. Entering the device does so for one thread."""
-        return _Attribution(self)
-
-    def with_attribution(self, modes: list[Any]) -> list[Any]:
-        return (
-            modes if any(isinstance(mode, _Attribution) for mode in modes) else [_Attribution(self), *modes]
-        )
-
     def set_stream(self, stream: SimulatedStream) -> None:
-        self._thread.stream = stream
+        super().set_stream(stream)
         self._engine.note_stream(stream)
 
     def adopt(self, *tensors: torch.Tensor) -> None:
@@ -165,20 +122,8 @@ class SimulatedAccelerator(Accelerator):
 
     # The device interface.
 
-    def current_stream(self) -> SimulatedStream:
-        return getattr(self._thread, "stream", self.default_stream)
-
     def new_stream(self) -> SimulatedStream:
         return self._timeline.new_stream()
-
-    @contextlib.contextmanager
-    def use_stream(self, stream: SimulatedStream) -> Iterator[None]:
-        previous = self.current_stream()
-        self.set_stream(stream)
-        try:
-            yield
-        finally:
-            self.set_stream(previous)
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         with self._timeline.lock:
@@ -191,14 +136,8 @@ class SimulatedAccelerator(Accelerator):
             self._allocator.allocate(storage, stream)
             return storage
 
-    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self._run_kernel(op, args, kwargs, is_launched=True)
-
     def start_stopwatch(self) -> SimulatedStopwatch:
         return SimulatedStopwatch(self.current_stream())
-
-    def default_generator(self) -> torch.Generator:
-        return torch.default_generator
 
     def capacity_bytes(self) -> int:
         return 16 << 30 if self.capacity is None else self.capacity
@@ -206,17 +145,6 @@ class SimulatedAccelerator(Accelerator):
     def used_bytes(self) -> int:
         with self._timeline.lock:
             return self._allocator.used_bytes
-
-    def trim(self) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def capped(self, nbytes: int) -> Iterator[None]:
-        self._caps.append(nbytes)
-        try:
-            yield
-        finally:
-            self._caps.remove(nbytes)
 
     def pin(self, nbytes: int) -> torch.UntypedStorage:
         if self.fail_pinning:
@@ -263,7 +191,7 @@ class SimulatedAccelerator(Accelerator):
 
     # Kernels.
 
-    def _run_kernel(
+    def run_kernel(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_launched: bool
     ) -> Any:
         if getattr(self._thread, "in_kernel", False):  # Launched with the mode still on the stack.
@@ -337,7 +265,7 @@ class SimulatedAccelerator(Accelerator):
 
     @property
     def _limit_bytes(self) -> float:
-        return min([math.inf if self.capacity is None else self.capacity, *self._caps])
+        return min([math.inf if self.capacity is None else self.capacity, *self.caps])
 
     def _check_capacity(self, nbytes: int) -> None:
         if nbytes and self._allocator.used_bytes + nbytes > self._limit_bytes:

@@ -12,6 +12,7 @@ from offload.cpu import CpuDevice
 from offload.direct import DirectRoute, DirectTransfer
 from offload.disk_queue import DiskQueue
 from offload.host_tier import HostTier
+from offload.pinned import Arena
 from offload.read_back import ReadBack
 from offload.request import Request
 from offload.staged import StagedRoute, StagedTransfer
@@ -189,6 +190,23 @@ def released_while_being_read_back():
         assert_reloads(store, other, seed=1)
 
 
+def unpinned_during_a_reload():
+    with simulated(host_bytes=64 * KiB) as (device, store):
+        store._route._arena._slab_bytes = N
+        parcels = [settled(store, seed=seed) for seed in range(4)]
+        reloads = [store.start_reload(parcel) for parcel in parcels]
+        for parcel in parcels:
+            parcel.release()
+        for _ in range(6):
+            store.release_unused_memory()
+        device.synchronize()
+        for seed, reload in enumerate(reloads):
+            reload.wait()
+            assert_holds(reload, seed)
+        store.release_unused_memory()
+        assert device.pinned_bytes <= N
+
+
 @contextlib.contextmanager
 def cpu_with_busy_disk():
     """A store whose service thread is held in another parcel's write."""
@@ -270,6 +288,7 @@ REMOVALS = [
     (StagedTransfer, "_wait_on_host", nothing, source_freed_after_synchronize),
     (StagedTransfer, "_finish_issuing", nothing, reload_larger_than_the_staging_buffers),
     (Transfer, "_hold", nothing, source_dropped_at_once),
+    (Arena, "_have_ended", always, unpinned_during_a_reload),
     (HostTier, "_order_reuse_after_last_read", nothing, pinned_block_reused_during_a_reload),
     (HostTier, "_is_filled", always, overflow_ahead_of_need),
     (HostTier, "_wait_until_filled", nothing, storage_larger_than_the_pool),

@@ -2,6 +2,9 @@
 
 import contextlib
 import gc
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -32,6 +35,12 @@ def alternating():
     return policy
 
 
+def by_op(saved):
+    """The same answers in every step, so that those can be native."""
+    is_product = saved.op is torch.ops.aten.addmm.default
+    return CheckpointPolicy.PREFER_CPU_OFFLOAD if is_product else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 def stream_of(scheduler, name, device):
     """`None` until the scheduler has made it."""
     if name == "compute":
@@ -42,6 +51,13 @@ def stream_of(scheduler, name, device):
     if name == "side":
         return step.table.streams._side
     return getattr(step.runtime.store._route, f"_{name}").stream
+
+
+@pytest.mark.usefixtures("stalls_ignored")
+def test_a_step_that_repeats_is_native(device):
+    with contextlib.closing(scheduler_with(host="64MiB", policy=by_op)) as scheduler:
+        report = assert_exact(Blocks(8).to(device), lambda model: model(512).backward(), scheduler, steps=4)
+    assert report.path == "native" and report.recomputed_bytes and report.offloaded_bytes
 
 
 @pytest.mark.parametrize("stalled", ["compute", "side", "outbound", "inbound"])
@@ -109,10 +125,10 @@ def test_a_steady_step_does_not_wait_for_the_device(device):
     scheduler = scheduler_with(saved_bytes(model, lambda m: m(512)) // 2, host="64MiB", policy=alternating())
     with contextlib.closing(scheduler):
         for steady in [False] * 6 + [True]:
-            if steady:
-                torch.cuda.synchronize(device)
-                torch.cuda.set_sync_debug_mode("error")
             try:
+                if steady:
+                    torch.cuda.synchronize(device)
+                    torch.cuda.set_sync_debug_mode("error")
                 with scheduler:
                     model(512).backward()
             finally:
@@ -130,3 +146,28 @@ def test_a_model_on_a_device_that_is_not_the_current_one():
     report = assert_exact(model, lambda model: model(512).backward(), scheduler, steps=2)
     assert report.recomputed_bytes and report.offloaded_bytes
     assert torch.cuda.current_device() == current
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_other_allocators_go_without_the_side_stream(device, setting):
+    program = f"""
+from tests.streams.test_on_gpu import *
+scheduler = scheduler_with(host="64MiB", policy=by_op)
+report = assert_exact(Blocks(8).to("{device}"), lambda model: model(512).backward(), scheduler, steps=4)
+assert report.recomputed_bytes and not report.replays_ahead
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": setting}, check=True
+    )
+
+
+def test_total_is_not_taken_for_the_host_when_a_step_begins_there(device):
+    table, model = torch.nn.Embedding(8, 64), Stack(2, width=64).to(device)
+    gc.collect()
+    torch.cuda.empty_cache()
+    # Less than a process with CUDA has of the host's memory.
+    scheduler = RecomputeScheduler(torch.cuda.memory_reserved(device) + 192 * MiB)
+    for _ in range(2):
+        with scheduler:
+            model.layers(table(torch.arange(8)).tanh().sin().to(device)).sum().backward()
+    assert table.weight.grad.any()

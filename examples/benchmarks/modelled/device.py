@@ -1,0 +1,240 @@
+"""An H100 that keeps time and books, and computes nothing.
+
+Its tensors are CPU tensors whose pages are never touched, so 80 GiB of them take next to no RAM. Kernels of
+all streams share one engine, since large ones fill the device. The two directions of the link run beside it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import statistics
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_unflatten
+
+from examples.benchmarks.modelled import kernels
+from examples.benchmarks.modelled.allocator import Block, CachingAllocator
+from examples.benchmarks.modelled.clock import HostClock, TimedStopwatch, TimedStream
+from offload.cuda import CudaDevice
+from recomputed import _compat
+from recomputed._demo.decoder import DecoderSize, build_decoder
+from recomputed._demo.workload import Workload
+from recomputed._step.native_run import NativeRun
+from tests.simulated.kernels import traits_of
+from tests.simulated.stand_in import StandIn
+
+GiB = 1 << 30
+CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
+LINK_BYTES_PER_SECOND, PIN_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 25e9, 1e12
+# The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics.
+LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 40e-6, 1e-4
+QUEUE_LENGTH = 1024
+_CALIBRATION_STEPS = 21
+
+
+class ModelledH100(StandIn):
+    flops_per_second = CudaDevice.flops_per_second
+    bytes_per_second = CudaDevice.bytes_per_second
+    launch_seconds = CudaDevice.launch_seconds
+
+    def __init__(self) -> None:
+        self.host = HostClock()
+        self._streams: list[TimedStream] = []
+        super().__init__()
+        self.allocator = CachingAllocator(self._grow, self._release)
+        self.pinned_bytes = self.launches = 0
+        self._engine_free_at = 0.0
+        self._queued: collections.deque[float] = collections.deque()
+        self._blocks: dict[weakref.ref[torch.UntypedStorage], Block] = {}
+        self._freed: list[weakref.ref[torch.UntypedStorage]] = []
+        self._is_fusing = False
+        self._entries, self._entry_seconds = 0, 0.0
+
+    def __enter__(self) -> Self:
+        tiny = build_decoder(
+            DecoderSize(4, hidden=8, intermediate=8, heads=1, vocabulary=8, sequences=1, length=2)
+        )
+        super().__enter__()
+        for patch in (
+            mock.patch("recomputed._step.runtime.available_host_bytes", lambda: HOST_BYTES),
+            # On CUDA the native path asks torch for the stream, and not Python.
+            mock.patch.object(NativeRun, "is_on_first_stream", True.__bool__),
+        ):
+            self._installed.enter_context(patch)
+        self._calibrate(tiny)
+        return self
+
+    def _calibrate(self, tiny: Workload) -> None:
+        """The way into the model's dispatch mode is no part of a real host's work.
+
+        So the host is set to take as long over a step on tiny tensors as it really does without that mode.
+        """
+        modes, threads, seconds = _compat.dispatch_modes(), torch.get_num_threads(), ([], [])
+        torch.set_num_threads(1)
+        for is_modelled in (False, True) * _CALIBRATION_STEPS:
+            _compat.set_dispatch_modes(modes if is_modelled else [])
+            start = self.now()
+            tiny.forward().backward()
+            seconds[is_modelled].append(self.now() - start)
+        torch.set_num_threads(threads)
+        real, modelled = map(statistics.median, seconds)
+        self._entry_seconds = (modelled - real) * _CALIBRATION_STEPS / self._entries
+
+    def now(self) -> float:
+        with self.host:
+            return self.host.seconds
+
+    def synchronize(self) -> float:
+        with self.host:
+            self.host.wait_until(max(stream.ready_at for stream in self._streams))
+            return self.host.seconds
+
+    # Kernels
+
+    def run_kernel(
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_launched: bool
+    ) -> Any:
+        with self.host:
+            if not (is_launched or self._is_fusing):
+                self._entries += 1
+                self.host.spend(-self._entry_seconds)
+            traits = traits_of(op)
+            if op.is_view or traits.name in ("_unsafe_view", "set_") or op.namespace != "aten":
+                return op(*args, **kwargs)
+            if traits.synchronizes:
+                self._queue(kernels.LEAST_SECONDS)
+                self.host.wait_until(self.current_stream().ready_at)
+                return True if traits.name == "equal" else op(*args, **kwargs)
+            kernel, inputs = (
+                kernels.kernel_for(op, args, kwargs),
+                kernels.tensors_in((*args, *kwargs.values())),
+            )
+            if kernel.is_computed:
+                result = op(*args, **kwargs)
+            else:
+                result = tree_unflatten([_made(leaf, inputs) for leaf in kernel.leaves], kernel.structure)
+            if not self._is_fusing:
+                for tensor in kernels.tensors_in([result]):
+                    if not any(tensor is each for each in inputs):
+                        self._book(tensor.untyped_storage())
+                if kernel.seconds:
+                    self._queue(kernel.seconds)
+            return result
+
+    @contextlib.contextmanager
+    def fused(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """All the ops inside are one kernel, which passes once over each of these tensors."""
+        for tensor in tensors:
+            tensor.data_ptr()
+        modes = _compat.dispatch_modes()
+        with self.host, torch.no_grad():
+            try:
+                _compat.set_dispatch_modes(self.with_attribution([]))
+                self._is_fusing = True
+                yield [tensor.data for tensor in tensors]
+            finally:
+                self._is_fusing = False
+                _compat.set_dispatch_modes(modes)
+            self.host.spend(TRITON_SECONDS)
+            self._queue(sum(map(kernels.touched_bytes, tensors)) / kernels.BYTES_PER_SECOND)
+
+    def _queue(self, seconds: float) -> None:
+        self.launches += 1
+        self.host.spend(LAUNCH_SECONDS)
+        if len(self._queued) == QUEUE_LENGTH:
+            self.host.wait_until(self._queued.popleft())
+        self._engine_free_at = self.current_stream().run(seconds, self._engine_free_at)
+        self._queued.append(self._engine_free_at)
+
+    # Memory
+
+    def _book(self, storage: torch.UntypedStorage) -> None:
+        self._collect()
+        if storage.nbytes():
+            block = self.allocator.allocate(
+                storage.nbytes(), self.current_stream(), min([CAPACITY_BYTES, *self.caps])
+            )
+            self._blocks[weakref.ref(storage, self._freed.append)] = block
+
+    def _collect(self) -> None:
+        while self._freed:
+            self.allocator.free(self._blocks.pop(self._freed.pop()))
+
+    def _grow(self, nbytes: int) -> None:
+        self.host.spend(MALLOC_SECONDS + nbytes / MALLOC_BYTES_PER_SECOND)
+
+    def _release(self, nbytes: int) -> None:
+        self.synchronize()
+        self._grow(nbytes)
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        with self.host:
+            self._book(storage := torch.UntypedStorage(nbytes))
+            return storage
+
+    def capacity_bytes(self) -> int:
+        return CAPACITY_BYTES
+
+    def used_bytes(self) -> int:
+        with self.host:
+            self.host.spend(STATISTICS_SECONDS)
+            self._collect()
+            return self.allocator.allocated_bytes + self.allocator.stranded_bytes
+
+    def stranded_bytes(self) -> int:
+        with self.host:
+            self._collect()
+            return self.allocator.stranded_bytes
+
+    def take_sampled_peak(self) -> int:
+        return self.allocator.reserved_bytes
+
+    def empty_cache(self) -> None:
+        with self.host:
+            self._collect()
+            self.allocator.empty_cache()
+
+    def capped(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+        if self.allocator.reserved_bytes > nbytes:
+            self.empty_cache()
+        return super().capped(nbytes)
+
+    # Streams and the link
+
+    def new_stream(self) -> TimedStream:
+        self._streams.append(TimedStream(self.host))
+        return self._streams[-1]
+
+    def start_stopwatch(self) -> TimedStopwatch:
+        return TimedStopwatch(self.current_stream())
+
+    def pin(self, nbytes: int) -> torch.UntypedStorage:
+        with self.host:
+            self.host.spend(nbytes / PIN_BYTES_PER_SECOND)
+            self.pinned_bytes += nbytes
+            return torch.UntypedStorage(nbytes)
+
+    def unpin(self, slab: torch.UntypedStorage) -> None:
+        with self.host:
+            self.host.spend(slab.nbytes() / PIN_BYTES_PER_SECOND / 2)
+            self.pinned_bytes -= slab.nbytes()
+
+    def start_copy(
+        self, target: Any, target_offset: int, source: Any, source_offset: int, nbytes: int
+    ) -> None:
+        with self.host:
+            self.host.spend(3 * LAUNCH_SECONDS)
+            self.current_stream().run(kernels.LEAST_SECONDS + nbytes / LINK_BYTES_PER_SECOND)
+
+
+def _made(leaf: Any, inputs: list[torch.Tensor]) -> Any:
+    if type(leaf) is kernels.Layout:
+        tensor = torch.empty_strided(leaf.shape, leaf.stride, dtype=leaf.dtype)
+        # The program may come to read these, as an initialiser does that draws until all are in range.
+        return tensor.zero_() if kernels.is_computable(tensor) else tensor
+    return inputs[leaf] if type(leaf) is int else leaf[0]

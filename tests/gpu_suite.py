@@ -1,0 +1,30 @@
+"""Which tests `--device cuda` runs, and in what order. Time on a GPU is short: the most telling go first."""
+
+import re
+
+#: After those that only a GPU can run. Each is a pattern for a test's id.
+ORDER = [
+    r"tests/native/test_steady_steps\.py",
+    r"tests/scheduler/test_cross_entropy\.py::(?!.*python)",
+    r"tests/native/test_departures\.py::test_at_any_event.*(fused|disk|autocast|convnet)",
+    r"tests/hazards/test_(state|mutation|layout|graph)\.py::.*native-planner",
+    r"tests/integrations/test_compile\.py",
+    r"tests/regions/test_scheduled\.py",
+]
+#: Users run the default kernels. Only the deterministic ones allow a comparison bit for bit.
+KERNELS = ["deterministic", "default"]
+WARNINGS = [
+    "ignore:Synchronization debug mode is a prototype",
+    "ignore:TensorFloat32 tensor cores",
+    "ignore:Attempting to run cuBLAS, but there was no current CUDA context",
+]
+
+
+def rank(item, everything):
+    """Its place in the run, or `None` if it is left out."""
+    if item.get_closest_marker("cuda"):
+        return 0
+    if "device" not in item.fixturenames:
+        return None
+    ranks = (rank for rank, pattern in enumerate(ORDER, 1) if re.match(pattern, item.nodeid))
+    return next(ranks, len(ORDER) + 1 if everything else None)
