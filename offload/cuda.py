@@ -58,7 +58,11 @@ class _CudaStopwatch:
 class CudaDevice(Accelerator):
     flops_per_second = 1e14
     bytes_per_second = 1e12
-    launch_seconds = 1e-5
+
+    @staticmethod
+    def with_launch(kernel_seconds: float) -> float:
+        # The host launches the next kernel while this one runs.
+        return max(kernel_seconds, 1e-5)
 
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)

@@ -50,8 +50,11 @@ class Device(ABC):
     #: Rough rates that rank ops by cost until they have been timed.
     flops_per_second: float
     bytes_per_second: float
-    #: What one more op adds to a step, whatever its size.
-    launch_seconds = 1e-4
+
+    @staticmethod
+    def with_launch(kernel_seconds: float) -> float:
+        """What one more op adds to a step, given its kernel's time."""
+        return kernel_seconds + 1e-4
 
     @abstractmethod
     def current_stream(self) -> Stream:

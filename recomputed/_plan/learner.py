@@ -14,8 +14,8 @@ _MOST_WASTEFUL_STEPS = 3
 
 
 class Learner:
-    def __init__(self, launch_seconds: float) -> None:
-        self._launch_seconds = launch_seconds
+    def __init__(self, with_launch: Callable[[float], float]) -> None:
+        self._with_launch = with_launch
         self._patterns: list[Pattern] = []
         self.last: Pattern | None = None
         self._misses = 0
@@ -49,7 +49,7 @@ class Learner:
                     known.next = None if known.next is forgotten else known.next
         is_outdated = False
         if advice.timing and pattern.timed_steps < TIMED_STEPS:
-            pattern.take_times(infos, self._launch_seconds)
+            pattern.take_times(infos, self._with_launch)
             is_outdated = script.was_limited
         elif followed:
             is_outdated = pattern.take_stalls(script.planned_bytes, stall_seconds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from recomputed._graph.log import Log, ValueInfo, copy_of
 from recomputed._graph.rows import ROW_LENGTH, Row
@@ -108,12 +109,12 @@ class Pattern:
         assert self._planner is not None
         return self._planner.plan(limit_bytes)
 
-    def take_times(self, infos: list[ValueInfo], launch_seconds: float) -> None:
+    def take_times(self, infos: list[ValueInfo], with_launch: Callable[[float], float]) -> None:
         for own, info in zip(self.infos, infos, strict=True):
             stopwatch, info.stopwatch, own.stopwatch = info.stopwatch, None, None
             seconds = None if stopwatch is None else stopwatch.seconds()
             if seconds is not None:
-                seconds = seconds * (own.nbytes or 1) / (info.nbytes or 1) + launch_seconds
+                seconds = with_launch(seconds * (own.nbytes or 1) / (info.nbytes or 1))
                 own.seconds = min(own.seconds, seconds) if own.timed else seconds
                 own.timed = True
         self.timed_steps += 1

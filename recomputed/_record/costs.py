@@ -42,11 +42,11 @@ def estimate_seconds(
             seconds += flops(*shapes, out_shape=outputs[0].shape) / device.flops_per_second
         except (AssertionError, TypeError, ValueError):  # A formula covers the usual overloads and ranks.
             seconds *= 10
-    return seconds + device.launch_seconds
+    return device.with_launch(seconds)
 
 
 def estimate_opaque_seconds(device: Device, arguments: Sequence[torch.Tensor], made_bytes: int) -> float:
-    seconds = 3 * made_bytes / device.bytes_per_second + device.launch_seconds
+    seconds = 3 * made_bytes / device.bytes_per_second
     if any(tensor.dim() > 1 and is_parameter(tensor) for tensor in arguments):
         seconds += made_bytes * OPAQUE_FLOPS_PER_BYTE / device.flops_per_second
-    return seconds
+    return device.with_launch(seconds)

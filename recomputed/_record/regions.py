@@ -116,7 +116,7 @@ class OpenRegion:
         assert recipe is not None
         if position not in recipe.complete_at and not storages.advice.has_costs:
             flops = value.nbytes * OPAQUE_FLOPS_PER_BYTE
-            recipe.info.seconds += flops / storages.device.flops_per_second + storages.device.launch_seconds
+            recipe.info.seconds += storages.device.with_launch(flops / storages.device.flops_per_second)
         storages.set_maker(value, recipe, position, complete_at)
         value.info.opaque = self._call.code or value.info.opaque
 

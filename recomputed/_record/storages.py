@@ -376,7 +376,7 @@ class Storages:
         self.log.add(Row.OPERAND, self.position(tensor), source.index, Source.SPAN, copy.index)
         self.add_recipe(recipe, CLONE.index, copy.info)
         self.set_maker(copy, recipe)
-        copy.info.seconds = 2 * copy.nbytes / self.device.bytes_per_second + self.device.launch_seconds
+        copy.info.seconds = self.device.with_launch(2 * copy.nbytes / self.device.bytes_per_second)
 
     def _fill(self, copy: Value, source: Value, tensor: torch.Tensor, start: int) -> None:
         copy.info.held_from = self.table.stats.clock

@@ -41,7 +41,7 @@ class Runtime:
         self.device = device
         self.listeners = listeners
         self.store = _open_store(device, budget)
-        self.learner = Learner(device.launch_seconds)
+        self.learner = Learner(device.with_launch)
         #: Rises whenever the program comes back, which tells background work to stop.
         self.activity = 0
         self.current_step: Callable[[], Any] = lambda: None

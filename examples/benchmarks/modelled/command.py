@@ -30,7 +30,7 @@ _HEADER = [
 ]
 # A scheduler plans, and then tries its side stream.
 _SETTLING_STEPS = 12
-_MOST_RETRIES = 3
+_MOST_RETRIES = 8
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ _CALIBRATION_STEPS = 21
 class ModelledH100(StandIn):
     flops_per_second = CudaDevice.flops_per_second
     bytes_per_second = CudaDevice.bytes_per_second
-    launch_seconds = CudaDevice.launch_seconds
+    with_launch = staticmethod(CudaDevice.with_launch)
 
     def __init__(self) -> None:
         self.host = HostClock()
