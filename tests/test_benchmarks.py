@@ -45,6 +45,7 @@ def test_each_runs_with_identical_gradients(script, capsys):
     subsets = {
         frontier: ["--workload", "encoder", "--only", r"4 \+|checkpoint 12|iB$"],
         parity: ["--workload", "fused"],
+        vocabulary: ["--model", "narrow, fp32"],
     }
     assert script.main([*TINY, *subsets.get(script, [])]) == 0
     out = capsys.readouterr().out

@@ -49,13 +49,13 @@ def _fit(name: str, build: Build, target_bytes: int) -> tuple[Scheduled, Trial]:
     return method, trial
 
 
-def _measure(name: str, build: Build, rounds: int, tiny: bool) -> tuple[list[str], bool]:
+def _measure(name: str, build: Build, rounds: int, tiny: bool, budget: str | None) -> tuple[list[str], bool]:
     plain = required(measure_memory(f"{name}, plain", build, Plain()), name)
     checkpointed = required(measure_memory(f"{name}, checkpointed", build, Checkpointed()), name)
     roomy_steps = partial(run_trial, build, Scheduled({"activations": "64GiB"}), 4)
     roomy = required(attempt(f"{name}, with room to spare", roomy_steps, MALLOC_FOR_MEMORY), name)
-    if tiny:  # Its peaks are noise.
-        method = Scheduled({"activations": build().saved_bytes() // 2})
+    if budget or tiny:  # Tiny peaks are noise.
+        method = Scheduled({"activations": budget or build().saved_bytes() // 2})
         scheduled = required(measure_memory(f"{name}, {method}", build, method), name)
     else:
         method, scheduled = _fit(name, build, int(_MARGIN * checkpointed.peak.above_idle_bytes))
@@ -80,9 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--workload", action="append", choices=WORKLOADS, help="can be repeated (default: all)"
     )
+    parser.add_argument("--activations", help="a budget to use in place of the trials, such as 40MiB")
     args = parser.parse_args(argv)
     results = [
-        _measure(name, partial(WORKLOADS[name], args.tiny), args.rounds, args.tiny)
+        _measure(name, partial(WORKLOADS[name], args.tiny), args.rounds, args.tiny, args.activations)
         for name in args.workload or WORKLOADS
     ]
     print_table("Against checkpointing, in the same memory", _HEADER, [row for row, _ in results])

@@ -74,12 +74,11 @@ def _measure(model: str, vocabulary: int, length: int, rounds: int) -> tuple[lis
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser(__doc__, rounds=11).parse_args(argv)
+    parser = make_parser(__doc__, rounds=11)
+    parser.add_argument("--model", action="append", choices=_MODELS, help="can be repeated (default: all)")
+    args = parser.parse_args(argv)
     vocabulary, length = (4096, 64) if args.tiny else (32_000, 512)
-    results = [
-        _measure(model, vocabulary, length, args.rounds)
-        for model in list(_MODELS)[: 1 if args.tiny else None]
-    ]
+    results = [_measure(model, vocabulary, length, args.rounds) for model in args.model or _MODELS]
     print_table("A large vocabulary", _HEADER, [row for rows, _ in results for row in rows])
     return 0 if all(identical for _, identical in results) else 1
 
