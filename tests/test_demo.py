@@ -1,6 +1,7 @@
 """`python -m recomputed`, and the measuring that the benchmarks share with it."""
 
 import contextlib
+import mmap
 import os
 import subprocess
 import sys
@@ -81,7 +82,8 @@ def test_the_peak_counts_what_the_block_touched(has_proc, monkeypatch, tmp_path)
         monkeypatch.setattr(peak, "_CLEAR_REFS", tmp_path / "missing" / "clear_refs")
     torch.ones(256 * peak.MiB, dtype=torch.uint8)  # An earlier, higher peak.
     with peak.watch_peak(torch.device("cpu")) as seen:
-        held = torch.ones(64 * peak.MiB, dtype=torch.uint8)
+        # Fresh pages: malloc might hand out ones that earlier tests left resident.
+        held = torch.frombuffer(mmap.mmap(-1, 64 * peak.MiB, mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(1)
     assert 0.9 * held.nbytes < seen.above_idle_bytes < 2 * held.nbytes
     assert has_proc or "samples" in seen.source
 

@@ -142,6 +142,7 @@ class _PickedLogProbabilities(torch.autograd.Function):
             of_part = zeros[: len(part)].scatter_(1, columns[rows], gradient[rows])
             _aten._log_softmax_backward_data.out(of_part, part, 1, part.dtype, out=result[rows])
             of_part.scatter_(1, columns[rows], 0)
+            del part  # Before the next is made.
         return result, None, None, None
 
 
