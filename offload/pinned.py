@@ -106,13 +106,14 @@ class Arena:
         spare_bytes = self.pinned_bytes - max(self._peaks) * 9 // 8 - self._slab_bytes
         self._peaks.append(self.taken_bytes)
         slabs = []
-        for slab, extents in list(self._extents.items()) if spare_bytes > 0 else ():
+        for slab, extents in list(self._extents.items()):
             if extents.largest_bytes == slab.nbytes() <= spare_bytes:
                 del self._extents[slab], self._by_room[slab.nbytes().bit_length()][slab]
                 spare_bytes -= slab.nbytes()
                 self.pinned_bytes -= slab.nbytes()
                 slabs.append(slab)
-        self._retired += [(last_copies, slabs)] * bool(slabs)
+        if slabs:
+            self._retired.append((last_copies, slabs))
         while self._retired and self._have_ended(self._retired[0][0]):
             self._unpin(self._retired.pop(0)[1])
 
