@@ -86,3 +86,6 @@ class CpuDevice(Device):
     def trim(self) -> None:
         if _malloc_trim is not None:
             _malloc_trim(ctypes.c_size_t(0))
+
+    def make_way(self, nbytes: int) -> None:
+        """That much is about to become resident, and not through torch's allocator."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -12,9 +14,10 @@ import torch
 
 from offload.device import Accelerator, Device, Event, Stopwatch, Stream
 from offload.errors import OffloadError
-from offload.torch_private import current_cuda_stream_handle, hidden_from_dispatch_modes
+from offload.torch_private import current_cuda_stream_handle, hidden_from_dispatch_modes, storage_at
 
-_HOST_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned on every device.
+# cudaHostRegisterPortable and cudaHostRegisterMapped: pinned for every device, and within its kernels' reach.
+_HOST_REGISTER_FLAGS = 1 | 2
 
 
 class CudaStream:
@@ -171,9 +174,7 @@ class CudaDevice(Accelerator):
         _leave_out_of_forks(memory)
         with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
             slab = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-            status = int(
-                torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), nbytes, _HOST_REGISTER_PORTABLE)
-            )
+            status = int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), nbytes, _HOST_REGISTER_FLAGS))
             if status:
                 self._clear_last_error()
                 raise OffloadError(f"could not pin {nbytes} bytes of host memory: CUDA error {status}")
@@ -183,6 +184,15 @@ class CudaDevice(Accelerator):
         with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
             if int(torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())):
                 self._clear_last_error()
+
+    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+        # Under Windows and WSL a kernel sees registered memory at another address, which torch cannot get.
+        if sys.platform != "linux" or os.path.exists("/dev/dxg"):
+            raise OffloadError("a GPU can only read host memory in place under Linux, and not in WSL")
+        return storage_at(slab.data_ptr(), self.torch_device, nbytes)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
 
     def _clear_last_error(self) -> None:
         # The next kernel launch reports a failed runtime call as its own failure, and torch does not

@@ -130,6 +130,14 @@ class Accelerator(Device):
         """Undo `pin`. No copy may still be using the slab."""
 
     @abstractmethod
+    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+        """A storage on this device whose memory is the start of a pinned slab. It keeps nothing alive."""
+
+    @abstractmethod
+    def synchronize(self) -> object:
+        """Block the calling thread until all streams are idle."""
+
+    @abstractmethod
     def start_copy(
         self,
         target: torch.UntypedStorage,

@@ -146,6 +146,13 @@ class DirectRoute:
         self._disk.queue.submit(read, priority)
         return DirectTransfer(buffer[aligned - base : aligned - base + parcel.nbytes], read, self._disk.queue)
 
+    @property
+    def unused_bytes(self) -> int:
+        return self._disk.unused_bytes
+
+    def set_aside(self, nbytes: int) -> None:
+        self._disk.set_aside(nbytes)
+
     def release_unused_memory(self) -> None:
         """It pins nothing."""
 

@@ -99,6 +99,15 @@ class DiskTier:
     def give_back(self, offset: int, span: int) -> None:
         self._extents.give_back(offset, span)
 
+    @property
+    def unused_bytes(self) -> int:
+        return max(self._limit_bytes - self._file_bytes, 0)
+
+    def set_aside(self, nbytes: int) -> None:
+        self._limit_bytes -= nbytes
+        self._cap_bytes -= nbytes
+        self._extents.truncate(self._limit_bytes)
+
     def retry(self) -> None:
         """After a failure, take the whole cap into use again if the disk now does what it was asked to."""
         if self.failure is None:

@@ -140,6 +140,10 @@ class Arena:
         self.pinned_bytes += nbytes
         return True
 
+    def set_aside(self, nbytes: int) -> None:
+        self.limit_bytes -= nbytes
+        self._cap_bytes -= nbytes
+
     def retry(self) -> bool:
         """After a refusal, ask for that slab again. Returns whether the arena has just recovered."""
         if self.failure is None:

@@ -261,6 +261,16 @@ class StagedRoute:
         self._offloads.pop(transfer, None)
         self._reloads.pop(transfer, None)
 
+    @property
+    def unused_bytes(self) -> int:
+        # The disk is reached only through the arena.
+        kept_bytes = max(self._arena.pinned_bytes, _DISK_ONLY_HOST_BYTES * self._host.overflows)
+        return max(self._arena.limit_bytes - kept_bytes, 0)
+
+    def set_aside(self, nbytes: int) -> None:
+        with self.lock:
+            self._arena.set_aside(nbytes)
+
     def release_unused_memory(self) -> None:
         with self.lock:
             self.advance()

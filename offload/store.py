@@ -19,6 +19,7 @@ from offload.direct import DirectRoute
 from offload.directory import StrPath, check_directory
 from offload.disk_tier import DiskTier
 from offload.errors import OffloadError
+from offload.extents import whole_pages
 from offload.route import Route
 from offload.service import on_service_thread
 from offload.staged import StagedRoute
@@ -109,6 +110,17 @@ class Store:
         """Call this once a step. Pinned memory that the last few steps have done without is unpinned."""
         if self._is_usable:
             self._route.release_unused_memory()
+
+    @property
+    def _unused_bytes(self) -> int:
+        """The part of the first tier's limit that has never been pinned, or been part of the file."""
+        return self._route.unused_bytes if self._is_usable else 0
+
+    def _set_aside(self, nbytes: int) -> int:
+        """Give up that much of it for good, or all of it. Return how much."""
+        nbytes = min(whole_pages(nbytes), self._unused_bytes)
+        self._route.set_aside(nbytes)
+        return nbytes
 
     def seconds_to_prepare(self, nbytes: int) -> float:
         """A guess at how long `start_offload` would block the host now, to pin more memory."""

@@ -30,3 +30,8 @@ def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 def current_cuda_stream_handle(index: int) -> int:
     """The address of the current stream. The public call is too slow to make at every op."""
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """It does not own the memory."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]

@@ -135,6 +135,28 @@ class RecomputeScheduler:
             finally:
                 self._steps.listeners.cancel()
 
+    def manage(self, *modules_and_optimizers: torch.nn.Module | torch.optim.Optimizer) -> None:
+        """Have `total` cover the whole training loop, which needs no other change.
+
+        From now on optimizer state, then gradients, then weights move to a tier as far as the budget needs,
+        and `optimizer.step()` works through the parameters in parts. All of them can be read and written at
+        any time. A later call adds to what is managed.
+
+        Raises:
+            BudgetError: They cannot fit with the tiers that the budget has. Nothing has been changed.
+        """
+        self._check_open()
+        check_torch()
+        if self._budget.total is None:
+            raise ValueError(
+                "manage() needs a budget with a total, since activations= does not count weights, gradients "
+                "or "
+                'optimizer state. Try MemoryBudget(total="8GiB", disk="50GiB").'
+            )
+        if hooks.current_block() is not None:
+            raise RuntimeError("manage() was called inside a scheduler's block. Call it before the loop.")
+        self._steps.manage(modules_and_optimizers)
+
     def prefetch(self) -> Prefetch:
         """Start, within the budget, the reloads and replays that backward needs first. Returns at once."""
         return self._prefetch(None)
@@ -177,7 +199,10 @@ class RecomputeScheduler:
         return Report() if step is None else step.runtime.inspect(summarize, step)
 
     def close(self) -> None:
-        """Release threads, pools and files. Dropping the scheduler does the same."""
+        """Release threads, pools and files, and bring managed tensors back if the device has room.
+
+        Dropping the scheduler does the same, but leaves managed tensors where they are. They stay usable.
+        """
         self._closed = True
         self._replay_worker.close()
         self._backward_worker.close()

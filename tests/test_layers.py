@@ -29,6 +29,7 @@ LAYERS = [
     ["_memory"],
     ["_record"],
     ["_native"],
+    ["_state"],
     ["_step"],
     ["_checkpoint"],
     ["_report"],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import sys
 
@@ -38,18 +37,27 @@ class Limit:
         #: No plan counts on the allocator's gaps, but a tensor may fit in one, and the allocator will say.
         self._gap_bytes = 0
         self._cached_bytes = 0
+        #: What activations may have of the room that they share with managed state.
+        self._share_bytes = UNLIMITED
         self._has_logged = self._has_logged_gaps = False
 
     def begin_step(self, held_bytes: int, *, was_short: bool) -> None:
-        budget, capacity = self._budget, functools.cache(self._device.capacity_bytes)
+        budget = self._budget
         self.outlook = Outlook()
         self._known_fit.count_step()
         if budget.activations is not None:
-            self.activation_bytes = min(resolve(budget.activations, capacity), UNLIMITED)
-        if self.monitor is not None and budget.total is not None:
-            total_bytes = resolve(budget.total, capacity)
-            self.monitor.begin_step(total_bytes, held_bytes, self.outlook, was_short=was_short)
+            self.activation_bytes = min(resolve(budget.activations, self._device.capacity_bytes), UNLIMITED)
+        if self.monitor is not None:
+            self.monitor.begin_step(self.total_bytes(), held_bytes, self.outlook, was_short=was_short)
         self._cached_bytes = self.reserved_bytes = 0
+        self._update()
+
+    def total_bytes(self) -> int:
+        assert self._budget.total is not None
+        return resolve(self._budget.total, self._device.capacity_bytes)
+
+    def share_with_state(self, share_bytes: int | None) -> None:
+        self._share_bytes = UNLIMITED if share_bytes is None else share_bytes
         self._update()
 
     @property
@@ -96,6 +104,18 @@ class Limit:
         if self.monitor is not None and self.monitor.look(held_bytes, tick, force=force):
             self.monitor.note_growth()
             self._update()
+            self.make_way(min(held_bytes, self.aim_bytes))
+
+    @property
+    def clear_bytes(self) -> int:
+        """What the ledger can hold with no managed state having to leave."""
+        spare_bytes = 0 if self.monitor is None else self.monitor.state.spare_bytes
+        return self.monitor.room_bytes - spare_bytes if self.monitor and spare_bytes > 0 else UNLIMITED
+
+    def make_way(self, held_bytes: int) -> None:
+        """The ledger is about to hold that much."""
+        if self.monitor is not None and (excess_bytes := held_bytes - self.clear_bytes) > 0:
+            self.monitor.state.shed(min(excess_bytes, self.monitor.state.spare_bytes))
 
     def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:
         self.outlook.enter_backward(tick)
@@ -137,4 +157,4 @@ class Limit:
         if self._known_fit.nbytes is not None:
             self.aim_bytes = min(self.aim_bytes, self._known_fit.nbytes)
         if self.monitor is not None:
-            self.aim_bytes = min(self.aim_bytes, self.monitor.aim_bytes)
+            self.aim_bytes = min(self.aim_bytes, self.monitor.aim_bytes, self._share_bytes)

@@ -4,6 +4,7 @@
 
 `other` is measured at packs and unpacks. The margin covers what ops allocate between two such looks. A
 forward op needs little of it, because one that meets the allocator's cap is tried again after an eviction.
+State that `manage` can move away is no part of `other`: it has whatever the ledger leaves.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import time
 from offload import Device
 from recomputed._budget.lesson import Lesson
 from recomputed._budget.outlook import Outlook
+from recomputed._budget.state import FixedState, MovableState
 
 # An allocation that matters takes longer than this, and a look costs about a hundredth of it.
 _LOOK_EVERY_SECONDS = 3e-4
@@ -31,6 +33,7 @@ _NATIVE_LOOK_SECONDS = 5e-3
 class Monitor:
     def __init__(self, device: Device) -> None:
         self._device = device
+        self.state: MovableState = FixedState()
         self.total_bytes = 0
         self.other_bytes = self.other_at_start = 0
         #: What the forward should aim for, leaving room for what is known to come.
@@ -74,7 +77,11 @@ class Monitor:
     @property
     def room_bytes(self) -> int:
         """What the ledger may hold now."""
-        return self.total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
+        return self.total_bytes - self.other_bytes - self.margin_bytes
+
+    @property
+    def margin_bytes(self) -> int:
+        return self._gradient_bytes + self._slack_bytes
 
     @property
     def aim_bytes(self) -> int:
@@ -119,6 +126,7 @@ class Monitor:
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
         if force or self.other_bytes - self._other_after_trim > self._slack_bytes // 4:
+            self.state.sweep()
             self._device.trim()
             self._measure(held_bytes)
             self._other_after_trim = self.other_bytes
@@ -161,7 +169,7 @@ class Monitor:
         used_bytes = self._device.used_bytes()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
-        self.other_bytes = max(0, used_bytes - held_bytes)
+        self.other_bytes = max(0, used_bytes - held_bytes - self.state.spare_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
         seconds = _LOOK_EVERY_SECONDS
         if not self._device.is_accelerator:

@@ -457,3 +457,18 @@ def asks_policy_in_replay() -> bool:
     """torch 2.11 and 2.12 ask a selective policy in both runs. Later ones give the replay no policy."""
     _, replay = torch.utils.checkpoint.create_selective_checkpoint_contexts([])
     return getattr(replay, "policy_fn", None) is not None
+
+
+# Managed state
+
+#: Exchanges the memory of two storages. torch 2.11 has no way to do that from Python.
+swap_memory: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] | None = getattr(
+    torch.UntypedStorage, "_swap_data_ptr_", None
+)
+
+
+def is_only_a_gradient(tensor: Any) -> bool:
+    """Whether only its parameter and Python refer to it, and no other tensor to its storage."""
+    with no_function_modes():
+        storage = tensor.untyped_storage()
+        return bool(tensor._use_count() <= 2 and _C._storage_Use_Count(storage._cdata) <= 2)

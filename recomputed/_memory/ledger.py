@@ -332,6 +332,7 @@ class Ledger:
                 if table.used_bytes + nbytes > limit.ceiling_bytes:
                     return False
             table.stats.excess_bytes = max(table.stats.excess_bytes, nbytes - self.room_bytes)
+        limit.make_way(table.used_bytes + nbytes)
         table.stats.peak_bytes = max(table.stats.peak_bytes, table.used_bytes + nbytes)
         return True
 
@@ -361,8 +362,10 @@ class Ledger:
 
     def relieve(self) -> int | None:
         """Give up a quarter of what is held. Return what to stay under, or `None` if nothing could go."""
-        table = self.table
+        table, limit = self.table, self.limit
         table.log.close("the device ran out of memory")
+        if limit.monitor is not None and limit.monitor.state.relieve():
+            return limit.aim_bytes
         self._seal_released()
         before = table.used_bytes
         while table.used_bytes > 0.75 * before and self._evict_one():

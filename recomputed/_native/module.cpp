@@ -5,6 +5,7 @@
 
 #include "intercept.h"
 #include "pool.h"
+#include "uses.h"
 
 namespace torch::jit {
 // Its own header pulls in all of TorchScript, and would double the time of the build.
@@ -132,6 +133,13 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("allocate", [](size_t nbytes) { return c10::Storage({}, nbytes, &Pool::instance(), true); });
   module.def("cached_bytes", [] { return Pool::instance().cached_bytes.load(); });
   module.def("take_peak", [] { return Pool::instance().take_peak(); });
+  module.def("make_way", [](int64_t nbytes) { Pool::instance().make_way(nbytes); });
+
+  module.def("watch", [](uintptr_t storage, bool is_on) { Uses::instance().watch(storage, is_on); });
+  module.def("listen", [](py::handle listener) { Uses::instance().listen(listener); });
+  module.def("swap_memory", [](const Storage& one, const Storage& other) {
+    std::swap(one.mutable_data_ptr(), other.mutable_data_ptr());
+  });
 
   static PyMethodDef functions[] = {
       {"pack", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(pack)), METH_FASTCALL, nullptr}, {}};

@@ -50,6 +50,12 @@ class Pool final : public c10::Allocator {
     return std::exchange(peak_bytes_, 0);
   }
 
+  // That much is about to become resident in some other way.
+  void make_way(int64_t nbytes) {
+    std::lock_guard lock(mutex_);
+    if (cap_bytes_) give_back(nbytes - room_above(measure()));
+  }
+
   std::atomic<int64_t> cached_bytes = 0;
 
   c10::DataPtr allocate(size_t nbytes) override {
@@ -91,6 +97,20 @@ class Pool final : public c10::Allocator {
     return resident_bytes;
   }
 
+  // A kernel's own buffers, such as BLAS's, come unannounced. The cache must not leave them no room.
+  int64_t room_above(int64_t resident_bytes) const {
+    return cap_bytes_ - std::min(cap_bytes_ / 48, MOST_UNCACHED_BYTES) - resident_bytes;
+  }
+
+  // The cache counts as resident, and a tensor that has lived in a file no longer is.
+  static bool is_resident(void* data) {
+    unsigned char page = 1;
+#ifdef __linux__
+    mincore(data, 1, &page);
+#endif
+    return page & 1;
+  }
+
   // Null if the system has no more to give. The inner allocator then raises torch's usual error.
   void* take(int64_t nbytes) {
     static thread_local bool is_making_room = false;
@@ -108,9 +128,7 @@ class Pool final : public c10::Allocator {
       lock.lock();
       resident_bytes = measure();
     }
-    // A kernel's own buffers, such as BLAS's, come unannounced. The cache must not be what leaves them no
-    // room.
-    const int64_t room_bytes = cap_bytes_ - std::min(cap_bytes_ / 48, MOST_UNCACHED_BYTES) - resident_bytes;
+    const int64_t room_bytes = room_above(resident_bytes);
     auto best = by_size_.lower_bound({nbytes, nullptr});
     const bool is_new = best == by_size_.end();
     char* data = is_new ? grow(nbytes, room_bytes) : best->second;
@@ -183,7 +201,7 @@ class Pool final : public c10::Allocator {
     if (!entry) return lock.unlock(), pool.inner_->raw_deallocate(data);
     c10::profiledCPUMemoryReporter().Delete(data);
     pool.live_bytes_ -= entry.mapped();
-    if (pool.cap_bytes_) pool.remember(entry.key(), entry.mapped());
+    if (pool.cap_bytes_ && is_resident(data)) pool.remember(entry.key(), entry.mapped());
     else munmap(data, entry.mapped());
   }
 

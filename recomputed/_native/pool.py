@@ -41,6 +41,9 @@ class PooledCpu(CpuDevice):
     def used_bytes(self) -> int:
         return super().used_bytes() - int(self._extension.cached_bytes())
 
+    def make_way(self, nbytes: int) -> None:
+        self._extension.make_way(nbytes)
+
     def take_sampled_peak(self) -> int:
         return int(self._extension.take_peak())
 

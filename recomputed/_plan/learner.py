@@ -20,13 +20,14 @@ class Learner:
         self.last: Pattern | None = None
         self._misses = 0
 
-    def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
-        expected = self.last and (self.last.next or self.last)
+    @property
+    def expected(self) -> Pattern | None:
         # Where no step repeats another, timing and planning would be wasted.
-        if self._misses > TIMED_STEPS:
-            expected, timing = None, False
-        else:
-            timing = expected is None or expected.timed_steps < TIMED_STEPS
+        return None if self.last is None or self._misses > TIMED_STEPS else self.last.next or self.last
+
+    def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
+        expected = self.expected
+        timing = self._misses <= TIMED_STEPS and (expected is None or expected.timed_steps < TIMED_STEPS)
         return Advice(expected, timing, limit_bytes, drifts, link)
 
     def learn(self, advice: Advice, script: Script, stall_seconds: float) -> None:

@@ -83,6 +83,8 @@ class Block:
             self._patches.callback(setattr, step.storages, "on_stuck", None)
         self.set_scope(self._scope, self._scope_policy)
         monitor, step.peaks = step.ledger.limit.monitor, step.runtime.peaks
+        if step.runtime.state is not None:
+            self._cleanup.callback(step.runtime.state.end_block)
         if monitor is not None:
             self._cleanup.enter_context(pool.asking(self._make_room))
             self._cleanup.enter_context(step.runtime.device.capped(monitor.total_bytes))

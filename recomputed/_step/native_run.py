@@ -293,10 +293,11 @@ class NativeRun:
             limit.look(self._measured_bytes, self.run.clock, force=wanted_bytes > 0)
             if limit.is_crowded(table.used_bytes + wanted_bytes) and wanted_bytes:
                 limit.trim(self._measured_bytes)
-        rooms = (
-            nbytes - table.used_bytes
-            for nbytes in (limit.activation_bytes, limit.aim_bytes, limit.ceiling_bytes)
-        )
+            if wanted_bytes:
+                allowed_bytes = limit.aim_bytes + self.script.excess_bytes
+                limit.make_way(min(table.used_bytes + wanted_bytes, allowed_bytes))
+        limits = limit.activation_bytes, limit.aim_bytes, min(limit.ceiling_bytes, limit.clear_bytes)
+        rooms = (nbytes - table.used_bytes for nbytes in limits)
         return *rooms, math.inf if limit.monitor is None else limit.monitor.seconds_to_next_native_look  # type: ignore[return-value]
 
     @property

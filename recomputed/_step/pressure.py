@@ -19,6 +19,8 @@ def make_room(step: Step, nbytes: int, cap_bytes: int, *, is_own_work: bool) -> 
     if not step.is_valid or runtime.is_interrupted:
         return
     device.trim()
+    if (monitor := step.ledger.limit.monitor) is not None:
+        monitor.state.shed(device.used_bytes() + nbytes - cap_bytes)
     if device.used_bytes() + nbytes <= cap_bytes:
         return
     if is_own_work or runtime.is_working:
@@ -55,8 +57,10 @@ def explain(step: Step, error: torch.OutOfMemoryError, *, has_backed_off: bool) 
         if has_backed_off
         else "with nothing left to evict for it"
     )
-    return BudgetError(
+    sentences = (
         f"{out_of_memory(step.table)} An op did not fit under total={format_bytes(total_bytes)}, {story}. "
-        f"Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch. ({error})",
-        advised,
+        f"Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch.",
+        limit.monitor.state.advice(),
+        f"({error})",
     )
+    return BudgetError(" ".join(filter(None, sentences)), advised)

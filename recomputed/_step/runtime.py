@@ -15,19 +15,28 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from offload import Device, Store, directory
+from offload.cpu import CpuDevice
+from offload.device import Accelerator
+from offload.homes import Homes
 from offload.host_memory import available_host_bytes
+from offload.mapped_homes import MappedHomes
+from offload.pinned_homes import PinnedHomes
 from recomputed import _compat
 from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.limit import Limit
 from recomputed._budget.peak import PeakWatch
 from recomputed._budget.sizes import resolve
+from recomputed._budget.state import FixedState
 from recomputed._graph.log import Log
 from recomputed._memory import invariants
 from recomputed._memory.ledger import TRANSFER_SECONDS, Ledger
 from recomputed._memory.table import Table
 from recomputed._memory.verify import Verifier
+from recomputed._native.uses import memory_swap
 from recomputed._plan.learner import Learner
 from recomputed._plan.trace import Link
+from recomputed._state.inventory import Managed
+from recomputed._state.manager import Manager
 from recomputed._step.listeners import Listeners
 
 _T = TypeVar("_T")
@@ -48,7 +57,8 @@ class Runtime:
         self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
         # Its blocks are freed while the program's stream may still be reading them.
         self.may_use_side_stream = side_stream and device.is_accelerator and device.keeps_freed_blocks()
-        self._limit = Limit(device, budget)
+        self.state: Manager | None = None
+        self._budget, self._limit = budget, Limit(device, budget)
         self._verifier = Verifier(device)
         self.ledger = self._new_ledger()
         self.lock = threading.RLock()
@@ -74,6 +84,25 @@ class Runtime:
         with self.lock:
             return self._depth > 0
 
+    def start_managing(self, managed: Managed) -> Manager:
+        device, swap = self.device, memory_swap()
+        if isinstance(device, Accelerator):
+            homes: Homes = PinnedHomes(device, self.store, swap)
+        else:
+            assert isinstance(device, CpuDevice)
+            homes = MappedHomes(device, self.store, swap, self._budget.disk_dir)
+        assert self._limit.monitor is not None
+        self.state = Manager(managed, device, homes, self._limit)
+        self._limit.monitor.state = self.state.sharing
+        return self.state
+
+    def stop_managing(self) -> None:
+        state, self.state = self.state, None
+        if state is not None and self._limit.monitor is not None:
+            self._limit.monitor.state = FixedState()
+            self._limit.share_with_state(None)
+            state.close()
+
     def _new_ledger(self) -> Ledger:
         table = Table(self.device, self.store, side_stream=self.may_use_side_stream)
         return Ledger(table, self._limit, self._verifier)
@@ -84,7 +113,7 @@ class Runtime:
         self.run(self._begin_step, log)
 
     def _begin_step(self, log: Log) -> None:
-        limit, table = self._limit, self.ledger.table
+        limit, table, state = self._limit, self.ledger.table, self.state
         had_failed = self.store.failure is not None
         self.store.retry_failed_tiers()
         self.store.release_unused_memory()
@@ -93,11 +122,20 @@ class Runtime:
             self._warned = self.ledger.tier_fell_short = False
         if self._verifier.codes.has_changed:
             self.learner.forget_scripts()
+        if state is not None:
+            state.begin_block()
         limit.begin_step(table.measured_bytes, was_short=table.stats.evicted)
-        advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link_of(self.store))
+        link = link_of(self.store)
+        if state is not None and limit.monitor is not None:
+            target_bytes, rate = limit.monitor.target_bytes, self.store.bytes_per_second
+            share_bytes, link = state.sharing.plan(self.learner.expected, link, target_bytes, rate)
+            limit.share_with_state(share_bytes)
+        advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link)
         self.ledger.begin_step(log, advice)
         if self.may_use_side_stream:
-            table.use_side_stream(advice.pattern is None or advice.pattern.side_stream.wants_it())
+            is_wanted = advice.pattern is None or advice.pattern.side_stream.wants_it()
+            # Each move of a weight would join the two streams.
+            table.use_side_stream(is_wanted and not (state and state.is_paging))
 
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
         with self.lock:
@@ -218,6 +256,7 @@ class Runtime:
 
     def close(self) -> None:
         self.activity += 1
+        self.stop_managing()
         if self._peaks is not None:
             self._peaks.close()
         if not self.is_inherited:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterable
 
 import torch
 
@@ -14,6 +15,7 @@ from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.limit import UNLIMITED
 from recomputed._native.pool import with_pool
 from recomputed._step.listeners import Listeners
+from recomputed._step.managing import Managing
 from recomputed._step.runtime import Runtime
 from recomputed._step.saved import Policy
 from recomputed._step.step import Step
@@ -34,6 +36,7 @@ class Steps:
         self._latest: dict[tuple[offload.Device, bool], Step] = {}
         self._runtimes: dict[tuple[offload.Device, bool], Runtime] = {}
         self._ends_on_host = False
+        self._managing: Managing | None = None
 
     @functools.cached_property
     def _host_budget(self) -> MemoryBudget:
@@ -43,6 +46,23 @@ class Steps:
             return dataclasses.replace(
                 self._budget, total=None, activations=self._budget.activations or UNLIMITED
             )
+
+    def manage(self, given: Iterable[object]) -> None:
+        self._managing = self._managing or Managing()
+        self._managing.add(given, self._runtime_for_weights)
+
+    def _runtime_for_weights(self, torch_device: torch.device) -> Runtime | None:
+        device = offload.device_for(torch_device)
+        self._ends_on_host = device is not None and not device.is_accelerator
+        return None if device is None else self._runtime(device, self._budget)
+
+    def _runtime(self, device: offload.Device, budget: MemoryBudget) -> Runtime:
+        key = device, budget is self._budget
+        runtime = self._runtimes.get(key)
+        if runtime is None or runtime.is_inherited:
+            capped = device if budget.total is None else with_pool(device)
+            runtime = self._runtimes[key] = Runtime(capped, budget, self.listeners, self._side_stream)
+        return runtime
 
     def begin(self, torch_device: torch.device) -> Step | None:
         """`None` for a kind of device that is not supported."""
@@ -54,11 +74,9 @@ class Steps:
             # The step is likely to move to the GPU, which is what `total` is meant for.
             budget = self._host_budget
         self._ends_on_host = not device.is_accelerator
-        key = device, budget is self._budget
-        runtime = self._runtimes.get(key)
-        if runtime is None or runtime.is_inherited:
-            capped = device if budget.total is None else with_pool(device)
-            runtime = self._runtimes[key] = Runtime(capped, budget, self.listeners, self._side_stream)
+        key, runtime = (device, budget is self._budget), self._runtime(device, budget)
+        if self._managing is not None and budget is self._budget:
+            self._managing.begin_step(runtime)
         previous = self._latest.pop(key, None)
         if previous is not None and previous.is_valid:
             previous.pass_on()
@@ -66,6 +84,8 @@ class Steps:
         return self.last
 
     def close(self) -> None:
+        if self._managing is not None:
+            self._managing.close()
         for runtime in self._runtimes.values():
             runtime.close()
         self.listeners.close()

@@ -1,0 +1,145 @@
+"""Lasting places in a tier, for storages that the program holds and may read at any time.
+
+A parcel's storage is gone until it is reloaded. One with a home never is: while it is away it points at its
+home, which the compute device can read and write in place, if slowly.
+
+    HERE ──send──► LEAVING ──land──► AWAY ──fetch──► ARRIVING ──land──► HERE
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from offload.errors import OffloadError
+from offload.store import Store
+
+#: Exchanges the memory of two storages of one size, for all the tensors that view them.
+Swap = Callable[[torch.UntypedStorage, torch.UntypedStorage], None]
+
+
+class Place(enum.Enum):
+    HERE = enum.auto()
+    LEAVING = enum.auto()
+    AWAY = enum.auto()
+    ARRIVING = enum.auto()
+
+
+#: A home owns memory that its storage points at, so it lives until that is gone, whoever else lets go.
+occupied: dict[Home, None] = {}
+
+
+class Home(ABC):
+    def __init__(self, homes: Homes, storage: torch.UntypedStorage) -> None:
+        self.homes, self.nbytes = homes, storage.nbytes()
+        self.storage = weakref.ref(storage, self._on_death)
+        self.place = Place.HERE
+        occupied[self] = homes.all[self] = None
+        homes.used_bytes += self.nbytes
+
+    @abstractmethod
+    def send(self) -> None:
+        """Start moving it home. After an `OffloadError` it is still here."""
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Start bringing it back, ahead of `use`."""
+
+    def land(self) -> None:  # noqa: B027
+        """End a move, as far as later work on the device can tell."""
+
+    @abstractmethod
+    def use(self, *, writes: bool) -> None:
+        """A kernel is about to get it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Bring it back for good."""
+
+    @abstractmethod
+    def _vacate(self) -> None:
+        """The storage no longer points at anything of the home's. This can be called in a finalizer."""
+
+    def _move_to(self, place: Place) -> None:
+        self.homes.away_bytes += self.nbytes * ((place is Place.AWAY) - (self.place is Place.AWAY))
+        self.place = place
+
+    def _end(self) -> None:
+        if self in self.homes.all:
+            del self.homes.all[self]
+            self._move_to(Place.HERE)
+            self.homes.used_bytes -= self.nbytes
+            self._vacate()
+            del occupied[self]
+
+    def _on_death(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self.homes.pid == os.getpid():
+            self._end()
+
+
+class Homes(ABC):
+    """One device's. Calls may come from any thread, one at a time."""
+
+    #: Whether a storage has to be copied to take room on the device. If not, any read of it does that.
+    copies: bool
+    #: The argument of `MemoryBudget` that gives them space.
+    tier: str
+
+    def __init__(self, store: Store, swap: Swap) -> None:
+        """They share the limit of `store`'s first tier."""
+        self.swap, self.pid = swap, os.getpid()
+        self._store, self._claimed_bytes = store, 0
+        self.all: dict[Home, None] = {}
+        self.used_bytes = self.away_bytes = 0
+        #: Totals so far.
+        self.sent_bytes = self.fetched_bytes = 0
+
+    @property
+    @abstractmethod
+    def space_bytes(self) -> int:
+        """What they take of the tier, in use or not."""
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self._claimed_bytes + self._store._unused_bytes
+
+    def claim(self, space_bytes: int) -> None:
+        """Keep that much of the tier's limit from the store, as far as that has not used it."""
+        if space_bytes > self._claimed_bytes:
+            self._claimed_bytes += self._store._set_aside(space_bytes - self._claimed_bytes)
+
+    def _claim_or_raise(self, space_bytes: int) -> None:
+        self.claim(space_bytes)
+        if space_bytes > self._claimed_bytes:
+            raise OffloadError(f"the budget's {self.tier} is used up")
+
+    @abstractmethod
+    def take(self, storage: torch.UntypedStorage) -> Home:
+        """Raises `OffloadError` if there is no space, with the storage untouched."""
+
+    def reserve(self, space_bytes: int) -> None:  # noqa: B027
+        """Have the system commit that much now, if others could take it later. Raises `OffloadError`."""
+
+    def note_stream(self) -> None:  # noqa: B027
+        """The calling thread is about to use storages that have homes, or may get them."""
+
+    def sweep(self) -> None:  # noqa: B027
+        """Free the room that reads of storages that are away have taken."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `OffloadError` if the tier may have lost bytes."""
+
+    def release_unused(self) -> None:  # noqa: B027
+        """Give back the space that no home has."""
+
+    def recount(self) -> None:
+        """Ctrl-C can come between a move and its count."""
+        homes = list(self.all)
+        self.used_bytes = sum(home.nbytes for home in homes)
+        self.away_bytes = sum(home.nbytes for home in homes if home.place is Place.AWAY)

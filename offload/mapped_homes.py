@@ -1,0 +1,210 @@
+"""The CPU's homes: ranges of a file, mapped over the storage's own memory.
+
+    memory   ....hhhh|mmmmmmmm|mmmmmmmm|tt......      the ragged ends share pages, and stay in RAM
+    file             |mmmmmmmm|mmmmmmmm|
+
+The address never changes, so a kernel that has taken it, or NumPy, reads on undisturbed. Reads go through the
+mapping. A write would too, but the file system takes twenty times longer over that than over `pwrite`, and
+has no way to report a failure. So a storage that is about to be written becomes ordinary memory again.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+
+from offload import pages
+from offload.cpu import CpuDevice
+from offload.directory import StrPath, default_directory
+from offload.errors import OffloadError
+from offload.extents import Extents
+from offload.homes import Home, Homes, Place, Swap, occupied
+from offload.spill_file import memory_at
+from offload.store import Store
+from offload.torch_private import storage_at
+
+# The system reads no more than about this much ahead for one request.
+_READ_AHEAD_BYTES = 512 << 10
+
+
+class MappedHomes(Homes):
+    copies = False
+    tier = "disk"
+
+    def __init__(self, device: CpuDevice, store: Store, swap: Swap, directory: StrPath | None) -> None:
+        super().__init__(store, swap)
+        self.device, self.fd = device, -1
+        self.vacated: collections.deque[tuple[int, int]] = collections.deque()
+        self._directory = directory
+        self._extents = Extents(sys.maxsize)
+        self._file_bytes = 0
+
+    @property
+    def space_bytes(self) -> int:
+        return self._file_bytes
+
+    def take(self, storage: torch.UntypedStorage) -> Home:
+        while self.vacated:
+            self._extents.give_back(*self.vacated.popleft())
+        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
+        span = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        offset = self._extents.take(span)
+        assert offset is not None
+        try:
+            self.reserve(offset + span)
+        except OffloadError:
+            self._extents.give_back(offset, span)
+            raise
+        return MappedHome(self, storage, start, span, offset)
+
+    def reserve(self, space_bytes: int) -> None:
+        # A write through the mapping that finds the disk full kills the process.
+        if space_bytes <= self._file_bytes:
+            return
+        self._claim_or_raise(space_bytes)
+        if sys.platform != "linux":
+            raise OffloadError("on a CPU they can only be moved under Linux")
+        self._directory = self._directory or default_directory()
+        try:
+            if self.fd < 0:
+                with tempfile.TemporaryFile(dir=self._directory, prefix="offload-") as file:
+                    self.fd = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self.fd).atexit = False
+            try:
+                os.posix_fallocate(self.fd, self._file_bytes, space_bytes - self._file_bytes)
+            except OSError:
+                os.ftruncate(self.fd, self._file_bytes)  # It keeps what it got, which a checkpoint needs.
+                raise
+        except OSError as error:
+            raise OffloadError(
+                f"could not reserve {space_bytes} bytes in {self._directory}: {error}"
+            ) from None
+        self._file_bytes = space_bytes
+
+    def sweep(self) -> None:
+        for home in list(self.all):
+            # While the storage is held, its addresses cannot become someone else's.
+            if home.place is Place.AWAY and (_held := home.storage()) is not None:
+                home.send()
+
+    def check(self) -> None:
+        if self.all:
+            try:
+                pages.raise_failed_writeback(self.fd)
+            except OSError as error:
+                raise OffloadError(f"the disk under {self._directory} has failed a write: {error}") from None
+
+
+class MappedHome(Home):
+    homes: MappedHomes
+
+    def __init__(
+        self, homes: MappedHomes, storage: torch.UntypedStorage, address: int, span: int, offset: int
+    ) -> None:
+        self._range, self._offset = (address, span), offset
+        self._is_mapped = self._is_read_ahead = False
+        #: Whether NumPy or a loaded file may still show this memory when the storage is gone.
+        self._is_borrowed = not storage.resizable()
+        self._owner = storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+        super().__init__(homes, storage)
+        # The memory must not go back to malloc with a file behind it, so it becomes the home's to free.
+        homes.swap(storage, self._owner)
+
+    def send(self) -> None:
+        if self._is_mapped:
+            pages.page_out(*self._range)
+        else:
+            try:
+                self._copy(os.pwritev, self._range[0])
+                with self._mapped_if_interrupted():
+                    self._map()
+            except OSError as error:
+                raise OffloadError(f"a write to the disk failed: {error}") from None
+            self.homes.sent_bytes += self.nbytes
+        self._move_to(Place.AWAY)
+
+    def fetch(self) -> None:
+        if not self._is_read_ahead:
+            self._is_read_ahead = True
+            for start in range(self._offset, self._offset + self._range[1], _READ_AHEAD_BYTES):
+                os.posix_fadvise(self.homes.fd, start, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+
+    def use(self, *, writes: bool) -> None:
+        was_away, self._is_read_ahead = self.place is Place.AWAY, False
+        self._move_to(Place.HERE)
+        if was_away:
+            self.homes.fetched_bytes += self.nbytes
+            self.homes.device.make_way(self.nbytes)
+        if writes and self._is_mapped:
+            self._unmap()
+        elif was_away:
+            pages.page_in(*self._range)
+
+    def close(self) -> None:
+        storage = self.storage()
+        self.use(writes=True)
+        if storage is not None and storage.data_ptr() == self._owner.data_ptr():
+            self.homes.swap(storage, self._owner)
+        self._end()
+
+    def stop_writing_through(self) -> None:
+        if self._is_mapped:
+            self._is_mapped = False
+            pages.map_file(*self._range, self.homes.fd, self._offset, writes_through=False)
+
+    def _map(self) -> None:
+        pages.map_file(*self._range, self.homes.fd, self._offset)
+        self._is_mapped = True
+
+    def _unmap(self) -> None:
+        pages.page_out(*self._range)
+        try:
+            with self._mapped_if_interrupted():
+                pages.map_filled(*self._range, lambda address: self._copy(os.preadv, address))
+                self._is_mapped = False
+        except OSError as error:
+            raise OffloadError(f"a read from the disk failed: {error}") from None
+
+    @contextlib.contextmanager
+    def _mapped_if_interrupted(self) -> Iterator[None]:
+        """After Ctrl-C nobody knows which pages are there. The file has the same bytes, so it is safe."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._map()
+            raise
+
+    def _copy(self, call: Callable[[int, list[memoryview], int], int], address: int) -> None:
+        memory, done = memory_at(address, self._range[1]), 0
+        while done < len(memory):
+            if not (moved := call(self.homes.fd, [memory[done:]], self._offset + done)):
+                raise OSError(errno.EIO, f"only {done} of {len(memory)} bytes were transferred")
+            done += moved
+
+    def _vacate(self) -> None:
+        if self._is_mapped and self._is_borrowed:
+            self.stop_writing_through()
+        else:
+            if self._is_mapped:
+                pages.map_zeros(*self._range)
+            self.homes.vacated.append((self._offset, self._range[1]))
+        del self._owner
+
+
+def _stop_writing_through_in_child() -> None:
+    for home in list(occupied):
+        if isinstance(home, MappedHome):
+            home.stop_writing_through()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_writing_through_in_child)

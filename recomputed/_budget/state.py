@@ -1,0 +1,39 @@
+"""What the limit on activations knows of the weights, gradients and optimizer state that can move."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+
+class MovableState(Protocol):
+    @property
+    def spare_bytes(self) -> int:
+        """How much is on the device beyond what the next ops need there. Negative if they need more."""
+
+    def shed(self, nbytes: int) -> int:
+        """Move that much away, as far as that can be done. Return how much."""
+
+    def sweep(self) -> None:
+        """Free the room that unannounced reads have taken."""
+
+    def relieve(self) -> bool:
+        """The device has run out of memory. Return whether some has been freed."""
+
+    def advice(self) -> str:
+        """What keeps the state from moving, if anything does."""
+
+
+class FixedState:
+    spare_bytes = 0
+
+    def shed(self, nbytes: int) -> int:
+        return 0
+
+    def sweep(self) -> None:
+        pass
+
+    def relieve(self) -> bool:
+        return False
+
+    def advice(self) -> str:
+        return ""

@@ -1,0 +1,1 @@
+"""Moves weights, gradients and optimizer state to a tier and back, for `RecomputeScheduler.manage`."""

@@ -1,0 +1,74 @@
+"""The hooks through which a manager hears of gradients and optimizer steps. None of them keeps it alive."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from recomputed import _compat
+from recomputed._state import split_step
+from recomputed._state.inventory import Managed, is_sharded
+from recomputed._state.manager import Manager
+
+
+class Hooks:
+    def __init__(self, managed: Managed) -> None:
+        self.manager: Manager | None = None
+        self._managed = managed
+        #: The handles, by weight or optimizer.
+        self._handles = WeakIdKeyDictionary()
+        self.remove = weakref.finalize(self, _remove, self._handles)
+
+    def renew(self) -> None:
+        on_gradient = self._weakly(_on_gradient)
+        for weight in self._managed.weights():
+            gets_gradient = weight.requires_grad and weight.is_leaf and not is_sharded(weight)
+            if gets_gradient and weight not in self._handles:
+                self._handles[weight] = [weight.register_post_accumulate_grad_hook(on_gradient)]
+        for optimizer, can_split in list(self._managed.optimizers.items()):
+            if can_split:
+                # Anew each time, to come after the hooks that the user has added since.
+                _remove({optimizer: self._handles.get(optimizer, [])})
+                self._handles[optimizer] = [
+                    optimizer.register_step_pre_hook(self._weakly(_on_step)),
+                    optimizer.register_load_state_dict_post_hook(self._weakly(_on_load)),
+                ]
+
+    def is_last_to_hear(self, optimizer: Optimizer) -> bool:
+        handle = self._handles[optimizer][0]
+        return bool(next(reversed(handle.hooks_dict_ref())) == handle.id)
+
+    def _weakly(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_call, weakref.ref(self), hook)
+
+
+def _call(reference: weakref.ref[Hooks], hook: Callable[..., Any], *args: Any) -> Any:
+    # A compiled step is left whole: in parts it would be other kernels, with other bits.
+    hooks = None if torch.compiler.is_compiling() else reference()
+    return None if hooks is None or hooks.manager is None else hook(hooks, hooks.manager, *args)
+
+
+@_compat.never_compiled
+def _on_gradient(hooks: Hooks, manager: Manager, weight: torch.Tensor) -> None:
+    manager.adopt_gradient(weight)
+
+
+def _on_step(hooks: Hooks, manager: Manager, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    # A later hook could take the closure away, or count on running before the update.
+    is_last = hooks.is_last_to_hear(optimizer)
+    return split_step.redirect(optimizer, args, kwargs, manager.step) if is_last else None
+
+
+def _on_load(hooks: Hooks, manager: Manager, optimizer: Optimizer) -> None:
+    manager.take_stock()
+
+
+def _remove(handles: Any) -> None:
+    for handle in [handle for each in handles.values() for handle in each]:
+        handle.remove()

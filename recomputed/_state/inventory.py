@@ -1,0 +1,197 @@
+"""The storages behind the managed weights, gradients and optimizer state, as they come and go."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from offload.homes import Home, Place
+from recomputed import _compat
+from recomputed._plan.share import StateBytes
+from recomputed._state import optimizers
+
+#: A smaller storage is not worth a system call.
+LEAST_BYTES = 64 << 10
+
+#: The same from step to step, although the storage may be new: its kind, its weight's `id`, and a number.
+Key = tuple[int, int, int]
+
+
+class Kind(enum.IntEnum):
+    """In the order of `StateBytes`."""
+
+    OPTIMIZER = 0
+    GRADIENT = 1
+    WEIGHT = 2
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Entry:
+    key: Key
+    kind: Kind
+    nbytes: int
+    storage: weakref.ref[torch.UntypedStorage]
+    tensor: weakref.ref[torch.Tensor]
+    home: Home | None = None
+    #: The pager's clock at its last use, and the count of optimizer steps when it was last sent away.
+    used_at: int = 0
+    sent_at: int = 0
+    #: Whether a collective may be working on it in the background.
+    may_be_busy: bool = False
+
+    @property
+    def place(self) -> Place:
+        return Place.HERE if self.home is None else self.home.place
+
+
+def parts_of(tensor: object, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
+    """The tensors that hold the bytes. Call it with function modes off."""
+    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        return
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from parts_of(getattr(tensor, name), device)
+    elif tensor.device == device and _compat.has_plain_storage(tensor):
+        yield tensor, tensor.untyped_storage()
+
+
+def bytes_of(tensor: torch.Tensor, device: torch.device) -> int:
+    with _compat.no_function_modes():
+        return sum(part.nbytes for part, _ in parts_of(tensor, device))
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(type(tensor), "device_mesh")
+
+
+class Managed:
+    """What the user has handed over. It keeps none of it alive."""
+
+    def __init__(self) -> None:
+        self.modules: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
+        #: With whether each can be stepped in parts.
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+
+    def weights(self) -> list[torch.Tensor]:
+        found = {id(t): t for module in self.modules for t in (*module.parameters(), *module.buffers())}
+        found.update((id(weight), weight) for _, _, weight in self.trained())
+        for _, _, weight in self.trained(can_split=False):
+            found.pop(id(weight), None)
+        if _compat.may_gather_parameters():
+            for weight in _compat.gathered_parameters():
+                found.pop(id(weight), None)
+        return list(found.values())
+
+    def trained(self, *, can_split: bool = True) -> Iterator[tuple[Optimizer, dict[str, Any], torch.Tensor]]:
+        for optimizer, is_safe in list(self.optimizers.items()):
+            if is_safe == can_split:
+                yield from ((optimizer, g, weight) for g in optimizer.param_groups for weight in g["params"])
+
+    def device(self) -> torch.device | None:
+        """The accelerator that has any of the weights, or else the CPU."""
+        with _compat.no_function_modes():
+            weights = (*self.weights(), *(weight for _, _, weight in self.trained(can_split=False)))
+            devices = [weight.device for weight in weights]
+        return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+
+
+class Inventory:
+    def __init__(self, managed: Managed, device: torch.device, watch: Callable[[int, bool], None]) -> None:
+        self.by_address: dict[int, Entry] = {}
+        self.by_key: dict[Key, Entry] = {}
+        self.nbytes = self.largest_bytes = 0
+        self._managed, self._device, self._watch = managed, device, watch
+
+    def entries(self) -> list[Entry]:
+        """A copy, since a storage can die at any allocation."""
+        return list(self.by_address.values())
+
+    def scan(self) -> list[Entry]:
+        """Take in all that has changed. Return the entries that are no longer anyone's to manage."""
+        found: set[Entry] = set()
+        for weight in self._managed.weights():
+            found.update(self.of_weight(weight), self.of_gradient(weight))
+        for optimizer, _, weight in self._managed.trained():
+            found.update(self.of_state(optimizer, weight))
+        lost = [entry for entry in self.entries() if entry not in found]
+        self.nbytes = sum(entry.nbytes for entry in self.entries())
+        self.largest_bytes = max((entry.nbytes for entry in found), default=0)
+        return lost
+
+    def of_weight(self, weight: torch.Tensor) -> list[Entry]:
+        return [] if is_sharded(weight) else self._add(Kind.WEIGHT, weight, [weight])
+
+    def of_gradient(self, weight: torch.Tensor) -> list[Entry]:
+        with _compat.no_function_modes():
+            gradient = weight.grad if weight.is_leaf and not is_sharded(weight) else None
+        return [] if gradient is None else self._add(Kind.GRADIENT, weight, [gradient])
+
+    def of_state(self, optimizer: Optimizer, weight: torch.Tensor) -> list[Entry]:
+        return self._add(Kind.OPTIMIZER, weight, list(optimizer.state.get(weight, {}).values()))
+
+    def sizes(self, *, homed: bool = False) -> StateBytes:
+        sums = [0, 0, 0]
+        for entry in self.entries():
+            sums[entry.kind] += entry.nbytes * (not homed or entry.home is not None)
+        return StateBytes(*sums)
+
+    def sizes_to_come(self) -> StateBytes:
+        """The least that there will be once every parameter has been stepped."""
+        optimizer_bytes, gradient_bytes, weight_bytes = self.sizes()
+        for optimizer, group, weight in self._managed.trained():
+            if weight.requires_grad and (nbytes := bytes_of(weight, self._device)) >= LEAST_BYTES:
+                gradient_bytes += nbytes * (weight.grad is None and not is_sharded(weight))
+                if not optimizer.state.get(weight):
+                    optimizer_bytes += optimizers.least_state_bytes(optimizer, group, nbytes)
+        return StateBytes(optimizer_bytes, gradient_bytes, weight_bytes)
+
+    def remove(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if (storage := entry.storage()) is not None:
+                self._forget(_compat.address_of(storage))
+
+    def _add(self, kind: Kind, weight: torch.Tensor, tensors: list[Any]) -> list[Entry]:
+        entries: list[Entry] = []
+        with _compat.no_function_modes():
+            for part, storage in (pair for tensor in tensors for pair in parts_of(tensor, self._device)):
+                address, nbytes = _compat.address_of(storage), storage.nbytes()
+                entry = self.by_address.get(address)
+                if not _can_move(kind, part, storage) or (entry is not None and entry.nbytes != nbytes):
+                    continue
+                if entry is None:
+                    alive = weakref.ref(storage, functools.partial(_on_death, weakref.ref(self), address))
+                    key = int(kind), id(weight), len(entries)
+                    entry = Entry(key, kind, nbytes, alive, weakref.ref(part), may_be_busy=True)
+                    self.by_address[address] = self.by_key[key] = entry
+                    self.nbytes += nbytes
+                    self._watch(address, True)
+                entries.append(entry)
+        return entries
+
+    def _forget(self, address: int) -> None:
+        if (entry := self.by_address.pop(address, None)) is not None:
+            self._watch(address, False)
+            self.nbytes -= entry.nbytes
+            if self.by_key.get(entry.key) is entry:
+                del self.by_key[entry.key]
+
+
+def _on_death(reference: weakref.ref[Inventory], address: int, _: object) -> None:
+    if (inventory := reference()) is not None:
+        inventory._forget(address)
+
+
+def _can_move(kind: Kind, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    if storage.nbytes() < LEAST_BYTES or getattr(tensor, "is_paged", False):
+        return False
+    # Another process may be using shared memory, and DDP its buckets.
+    if tensor.is_cpu and storage.is_shared():
+        return False
+    return kind is not Kind.GRADIENT or tensor.nbytes == storage.nbytes()

@@ -1,0 +1,76 @@
+"""The optimizers that are known to update each parameter on its own, and what they allocate."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+_Group = Mapping[str, Any]
+
+#: By the class that defines `step`: how many tensors as large as a parameter it is sure to keep for each.
+_STATE: dict[str, Callable[[_Group], float]] = {
+    "torch.optim._adafactor.Adafactor": lambda group: 0,
+    "torch.optim._muon.Muon": lambda group: 1,
+    "torch.optim.adadelta.Adadelta": lambda group: 2,
+    "torch.optim.adagrad.Adagrad": lambda group: 1,
+    "torch.optim.adam.Adam": lambda group: 2 + bool(group["amsgrad"]),
+    "torch.optim.adamax.Adamax": lambda group: 2,
+    "torch.optim.asgd.ASGD": lambda group: 1,
+    "torch.optim.nadam.NAdam": lambda group: 2,
+    "torch.optim.radam.RAdam": lambda group: 2,
+    "torch.optim.rmsprop.RMSprop": lambda group: 1 + bool(group["momentum"]) + bool(group["centered"]),
+    "torch.optim.rprop.Rprop": lambda group: 2,
+    "torch.optim.sgd.SGD": lambda group: bool(group["momentum"]),
+    "torch.optim.sparse_adam.SparseAdam": lambda group: 2,
+    "transformers.optimization.Adafactor": lambda group: group["beta1"] is not None,
+    "bitsandbytes.optim.optimizer.Optimizer8bit": lambda group: 1 / 4,
+    "torchao.optim.adam._AdamBase": lambda group: 1 / 4,
+}
+_LIBRARIES = (
+    "torch.optim.",
+    "transformers.optimization",
+    "bitsandbytes.optim.",
+    "torchao.optim.",
+    "builtins",
+)
+# Beside its state, a step holds about this many copies of what it updates. A quantized one works in fp32.
+_TEMPORARIES, _QUANTIZED_TEMPORARIES = 3, 8
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning hand out wrappers."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrapped(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+
+
+def can_split(optimizer: Optimizer) -> bool:
+    """Whether steps over parts of its parameters come to the same as one step over all."""
+    added = (kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith(_LIBRARIES))
+    # A method of its own may couple parameters. torch puts a wrapper of the inherited `step` on each class.
+    has_own_methods = any(
+        inspect.isfunction(member) and name not in ("__init__", "step")
+        for kind in added
+        for name, member in vars(kind).items()
+    )
+    is_differentiable = any(group.get("differentiable") for group in optimizer.param_groups)
+    return _author_of_step(optimizer) in _STATE and not (has_own_methods or is_differentiable)
+
+
+def least_state_bytes(optimizer: Optimizer, group: _Group, parameter_bytes: int) -> int:
+    return int(_STATE.get(_author_of_step(optimizer), lambda group: 0)(group) * parameter_bytes)
+
+
+def temporary_bytes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor, nbytes: int) -> int:
+    if not _author_of_step(optimizer).startswith("torch.optim."):
+        return _QUANTIZED_TEMPORARIES * nbytes * 4 // min(parameter.element_size(), 4)
+    return 0 if group.get("fused") else _TEMPORARIES * nbytes
+
+
+def _author_of_step(optimizer: Optimizer) -> str:
+    # Each decorator on the way has passed these on.
+    step = type(optimizer).step
+    return f"{step.__module__}.{getattr(step, '__qualname__', '').removesuffix('.step')}"

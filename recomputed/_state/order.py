@@ -1,0 +1,50 @@
+"""The order in which a step is expected to use its state, and how much room the rest needs on the way."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from recomputed._state.inventory import Key
+
+# A use that was not expected may look like a much later one, as forward's does like backward's.
+_LONGEST_SKIP = 16
+
+
+class Order:
+    def __init__(self, keys: Sequence[Key] = (), need_bytes: Sequence[int] = ()) -> None:
+        """`need_bytes` is what the process had at each use, apart from the state."""
+        self._keys = keys
+        self._most_bytes = [*itertools.accumulate(reversed(need_bytes), max)][::-1]
+        self._positions: dict[Key, list[int]] = collections.defaultdict(list)
+        for position, key in enumerate(keys):
+            self._positions[key].append(position)
+        self._next = self._misses = 0
+
+    def restart(self) -> None:
+        self._next = self._misses = 0
+
+    def advance(self, key: Key) -> None:
+        skipped = self.distance(key)
+        if skipped <= _LONGEST_SKIP * (1 + self._misses) and self._next + skipped < len(self._keys):
+            self._next, self._misses = self._next + int(skipped) + 1, 0
+        else:
+            self._misses += 1
+
+    def distance(self, key: Key) -> float:
+        """How many uses come before its next, which may be in the next step."""
+        positions = self._positions.get(key)
+        if not positions:
+            return math.inf
+        at = bisect.bisect_left(positions, self._next)
+        return (positions[at] if at < len(positions) else len(self._keys) + positions[0]) - self._next
+
+    def upcoming(self) -> Iterator[Key]:
+        return map(self._keys.__getitem__, range(self._next, len(self._keys)))
+
+    @property
+    def most_bytes_to_come(self) -> int:
+        return self._most_bytes[min(self._next, len(self._most_bytes) - 1)] if self._most_bytes else 0

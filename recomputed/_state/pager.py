@@ -1,0 +1,277 @@
+"""Decides which state is on the device. It measures the free room, and keeps no budget of its own.
+
+    total = the rest + state that is here + what has to stay free
+
+Whatever it decides, each storage can be read: see `offload/homes.py`. So a decision can cost time or room,
+and never bytes.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+
+from offload import Device, OffloadError
+from offload.homes import Homes, Place
+from recomputed import _compat
+from recomputed._state.inventory import Entry, Inventory, Key, Kind
+from recomputed._state.order import Order
+
+# What the last two ops were given stays, since their kernels may not have been launched yet.
+_RECENT_USES = 2
+# A home is given up when its storage has stayed on the device for this many steps.
+_IDLE_STEPS = 3
+_MOST_RECORDED_USES = 200_000
+_CLEAN_BYTES = 2 << 20
+
+
+class Pager:
+    def __init__(
+        self,
+        device: Device,
+        homes: Homes,
+        inventory: Inventory,
+        margin_bytes: Callable[[], int],
+        before_new_home: Callable[[], None],
+    ) -> None:
+        """`margin_bytes` says how much has to stay free now."""
+        self.device, self.homes, self.inventory = device, homes, inventory
+        self._margin_bytes, self._before_new_home = margin_bytes, before_new_home
+        self.total_bytes = 0
+        #: How far ahead of use state comes back, and how much room is cleared ahead of need.
+        self.ahead_bytes = 0
+        self.order = Order()
+        #: The uses so far, and the room that the rest needed at each.
+        self.keys: list[Key] = []
+        self.need_bytes: list[int] = []
+        #: Why no more homes can be had, until someone clears it.
+        self.failure: str | None = None
+        #: Whether every op on a storage is reported to `use`.
+        self.hears_uses = False
+        self._clock = self._steps = self._clean_bytes = 0
+        self._recent: collections.deque[Collection[Entry]] = collections.deque(maxlen=_RECENT_USES)
+        self._moving: dict[Entry, None] = {}
+        self._lock, self._is_working = threading.RLock(), False
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[bool]:
+        """Around every call. False in a finalizer or an op that interrupts one, and in a forked child."""
+        if self.homes.pid != os.getpid():
+            yield False
+            return
+        with self._lock:
+            was_working = self._is_working
+            try:
+                self._is_working = True
+                yield not was_working
+            finally:
+                self._is_working = was_working
+
+    # Figures
+
+    @property
+    def rest_bytes(self) -> int:
+        return self.device.used_bytes() - self.here_bytes
+
+    @property
+    def here_bytes(self) -> int:
+        return self.inventory.nbytes - self.homes.away_bytes
+
+    @property
+    def movable_bytes(self) -> int:
+        """How much of the state could be away."""
+        return (
+            self.homes.used_bytes if self.failure else min(self.inventory.nbytes, self.homes.capacity_bytes)
+        )
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - self.device.used_bytes() - self._margin_bytes()
+
+    def gradient_bytes_here(self) -> int:
+        return sum(
+            entry.nbytes
+            for entry in self.inventory.entries()
+            if entry.kind is Kind.GRADIENT and entry.place is not Place.AWAY
+        )
+
+    # Uses
+
+    def follow(self, order: Order) -> None:
+        self.land()
+        self.order, self.keys, self.need_bytes = order, [], []
+        order.restart()
+        self._recent.clear()
+
+    def use(self, entries: Sequence[Entry], written: Collection[Entry] = (), extra_bytes: int = 0) -> None:
+        """A kernel is about to get these, and to allocate `extra_bytes`."""
+        self.homes.note_stream()
+        self._clock += 1
+        self._recent.append(entries)
+        free_bytes = self.free_bytes
+        for entry in entries:
+            entry.used_at = self._clock
+            if self.keys[-1:] != [entry.key]:
+                self.order.advance(entry.key)
+                if len(self.keys) < _MOST_RECORDED_USES:
+                    self.keys.append(entry.key)
+                    self.need_bytes.append(self._need_bytes(free_bytes))
+        ahead = self._upcoming()
+        away = [entry for entry in entries if entry.place is Place.AWAY]
+        wanted_bytes = extra_bytes + sum(entry.nbytes for entry in away)
+        free_bytes += self._free_up(wanted_bytes - free_bytes, ahead)
+        free_bytes += self._free_up(wanted_bytes - free_bytes, ()) - extra_bytes
+        for entry in away:
+            # With no room, a kernel does better to read it in place than to pass the budget.
+            if not self.homes.copies or (entry.nbytes <= free_bytes and self._fetch(entry)):
+                free_bytes -= entry.nbytes
+        for entry in entries:
+            if entry.home is not None:
+                self._moving.pop(entry, None)
+                entry.home.use(writes=entry in written)
+        self._look_ahead(ahead, free_bytes)
+
+    def let_go(self) -> None:
+        """The kernels that got the last storages have been launched."""
+        self._recent.clear()
+
+    def _need_bytes(self, free_bytes: int) -> int:
+        return self.total_bytes - free_bytes - self.here_bytes
+
+    def _upcoming(self) -> dict[Entry, None]:
+        found: dict[Entry, None] = {}
+        nbytes, by_key = 0, self.inventory.by_key
+        for key in self.order.upcoming():
+            if (entry := by_key.get(key)) is not None and entry not in found:
+                if nbytes >= self.ahead_bytes:
+                    break
+                found[entry] = None
+                nbytes += entry.nbytes
+        return found
+
+    def _look_ahead(self, ahead: Collection[Entry], free_bytes: int) -> None:
+        for entry in ahead:
+            if entry.home is None or entry.place is not Place.AWAY:
+                continue
+            if not self.homes.copies:
+                entry.home.fetch()
+                continue
+            free_bytes += self._free_up(entry.nbytes - free_bytes, ahead)
+            if entry.nbytes > free_bytes or not self._fetch(entry):
+                break
+            free_bytes -= entry.nbytes
+        if self.homes.copies:
+            # A copy that starts only when its room is needed holds the kernels up.
+            growth_bytes = max(self.order.most_bytes_to_come - self._need_bytes(free_bytes), 0)
+            leaving_bytes = sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
+            self._send(self.ahead_bytes + growth_bytes - free_bytes - leaving_bytes, ahead)
+
+    def _fetch(self, entry: Entry) -> bool:
+        assert entry.home is not None
+        with contextlib.suppress(torch.OutOfMemoryError), self.device.capped(self.total_bytes):
+            self._moving[entry] = None
+            entry.home.fetch()
+        return entry.place is Place.ARRIVING
+
+    # Making room
+
+    def shed(self, nbytes: int) -> int:
+        """Free that much, as far as that can be done. Return how much."""
+        freed_bytes = self._free_up(nbytes, self._upcoming()) if nbytes > 0 else 0
+        if freed_bytes < nbytes:
+            self.land()
+            freed_bytes += self._free_up(nbytes - freed_bytes, ())
+        return freed_bytes
+
+    def clean(self) -> None:
+        """If the rest of the process has grown, that may be freed memory, or reads of what is away."""
+        if self.homes.copies:
+            return
+        if (rest_bytes := self.rest_bytes) > self._clean_bytes + _CLEAN_BYTES:
+            self.homes.sweep()
+            self.device.trim()
+            self._clean_bytes = rest_bytes = self.rest_bytes
+        self._clean_bytes = min(self._clean_bytes, rest_bytes)
+
+    def land(self) -> None:
+        for entry in list(self._moving):
+            self._land(entry)
+
+    def _land(self, entry: Entry) -> None:
+        if entry.home is not None:
+            entry.home.land()
+        del self._moving[entry]
+
+    def _free_up(self, nbytes: int, spared: Collection[Entry]) -> int:
+        if nbytes <= 0:
+            return 0
+        leaving = [entry for entry in self._moving if entry.place is Place.LEAVING]
+        leaving += self._send(nbytes - sum(entry.nbytes for entry in leaving), spared)
+        freed_bytes = 0
+        for entry in leaving:
+            if freed_bytes < nbytes:
+                self._land(entry)
+                freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
+        return freed_bytes
+
+    def _send(self, nbytes: int, spared: Collection[Entry]) -> list[Entry]:
+        """Start moving that much away: optimizer state first, and of each kind what is needed last."""
+        if nbytes <= 0:
+            return []
+        kept, distance = {*spared, *(entry for use in self._recent for entry in use)}, self.order.distance
+        here = [
+            entry for entry in self.inventory.entries() if entry.place is Place.HERE and entry not in kept
+        ]
+        # The same ones go each time, or all would come to have homes.
+        here.sort(key=lambda entry: (entry.kind, entry.home is None, -distance(entry.key), entry.used_at))
+        sent = []
+        for entry in here:
+            if nbytes > 0 and self.is_idle(entry) and self._send_one(entry):
+                sent.append(entry)
+                nbytes -= entry.nbytes
+        return sent
+
+    def _send_one(self, entry: Entry) -> bool:
+        storage = entry.storage()
+        if storage is None or storage.nbytes() != entry.nbytes or (self.failure and entry.home is None):
+            return False
+        try:
+            if entry.home is None:
+                self._before_new_home()
+                entry.home = self.homes.take(storage)
+            self._moving[entry], entry.sent_at = None, self._steps
+            entry.home.send()
+        except OffloadError as error:
+            self.failure = str(error)
+        return entry.place is not Place.HERE
+
+    def is_idle(self, entry: Entry) -> bool:
+        """A collective holds the gradient that it works on, or another view of its storage."""
+        if entry.kind is not Kind.GRADIENT or not entry.may_be_busy:
+            return True
+        tensor = entry.tensor()
+        is_idle = tensor is not None and _compat.is_only_a_gradient(tensor)
+        entry.may_be_busy = not (is_idle and self.hears_uses)
+        return is_idle
+
+    # Homes
+
+    def count_step(self) -> None:
+        self._steps += 1
+        for entry in self.inventory.entries():
+            if entry.place is Place.HERE and self._steps - entry.sent_at > _IDLE_STEPS:
+                self.bring_back(entry)
+        if not self.homes.all:
+            self.homes.release_unused()
+
+    def bring_back(self, entry: Entry) -> None:
+        """For good, if there is room."""
+        if entry.home is not None:
+            with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
+                entry.home.close()
+                entry.home = None

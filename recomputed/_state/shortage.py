@@ -1,0 +1,42 @@
+"""Says why the state does not fit, and which tier to add."""
+
+from __future__ import annotations
+
+from recomputed._budget.sizes import format_bytes
+from recomputed._errors import BudgetError
+from recomputed._plan.share import StateBytes
+from recomputed._state.pager import Pager
+
+# Activations and temporaries come on top.
+_RAISE = 1.25
+
+
+def error(pager: Pager, sizes: StateBytes) -> BudgetError:
+    homes, rest_bytes, largest_bytes = pager.homes, pager.rest_bytes, pager.inventory.largest_bytes
+    tier_bytes = homes.used_bytes if pager.failure else homes.capacity_bytes
+    advised = int(_RAISE * max(rest_bytes + max(sum(sizes) - tier_bytes, largest_bytes), pager.total_bytes))
+    optimizer, gradients, weights, rest, total = map(format_bytes, (*sizes, rest_bytes, pager.total_bytes))
+    sentences = [
+        f"This loop needs {weights} for weights, {gradients} for gradients and {optimizer} for optimizer",
+        f"state, and the rest of the process has {rest}, but total={total}.",
+        advice(pager, sum(sizes)) if rest_bytes + largest_bytes < pager.total_bytes else "",
+        f"With the tiers as they are, try total={format_bytes(advised)}. No weight has been changed.",
+    ]
+    return BudgetError(" ".join(filter(None, sentences)), advised)
+
+
+def advice(pager: Pager, state_bytes: int = 0) -> str:
+    """Nothing, if the tier can take all the state."""
+    homes, state_bytes = pager.homes, max(state_bytes, pager.inventory.nbytes)
+    enough = f'{homes.tier}="{format_bytes(int(_RAISE * state_bytes))}"'
+    subject = "Weights, gradients and optimizer state"
+    if not homes.capacity_bytes:
+        return f"{subject} have no tier to move to: add {enough} to the MemoryBudget."
+    if homes.capacity_bytes < state_bytes:
+        return (
+            f"{subject} have only {format_bytes(homes.capacity_bytes)} of their tier: raise it to {enough}."
+        )
+    if pager.failure:
+        remedy = "Free some RAM" if homes.copies else "Free some space there, or set another disk_dir"
+        return f"{subject} could not all be moved: {pager.failure.rstrip('.')}. {remedy}."
+    return ""
