@@ -113,13 +113,19 @@ class CudaDevice(Accelerator):
         return min(allowed, free + _reserved_bytes(self._index))
 
     def used_bytes(self) -> int:
+        return self.used_bytes_for(sys.maxsize)
+
+    def used_bytes_for(self, nbytes: int) -> int:
         # The nested form skips the flattening and sorting that `memory_stats` does in Python.
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
         if not stats:
             return 0
-        return int(
-            stats["allocated_bytes"]["all"]["current"] + stats["inactive_split_bytes"]["all"]["current"]
+        gap_bytes, gaps = stats["inactive_split_bytes"], stats["inactive_split"]["large_pool"]["current"]
+        # However the gaps are cut, each leaves less than one such tensor unused.
+        lost_bytes = gap_bytes["small_pool"]["current"] + min(
+            gap_bytes["large_pool"]["current"], gaps * nbytes
         )
+        return int(stats["allocated_bytes"]["all"]["current"] + lost_bytes)
 
     def stranded_bytes(self) -> int:
         # Only the native allocator's fixed segments are ever split in this way.
@@ -190,6 +196,9 @@ class CudaDevice(Accelerator):
         if sys.platform != "linux" or os.path.exists("/dev/dxg"):
             raise OffloadError("a GPU can only read host memory in place under Linux, and not in WSL")
         return storage_at(slab.data_ptr(), self.torch_device, nbytes)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)

@@ -90,6 +90,10 @@ class Device(ABC):
     def used_bytes(self) -> int:
         """What the process holds on the device, less any cache that the allocator returns by itself."""
 
+    def used_bytes_for(self, nbytes: int) -> int:
+        """The same, less the gaps in the allocator's segments that are sure to take tensors of that size."""
+        return self.used_bytes()
+
     def stranded_bytes(self) -> int:
         """The part of `used_bytes` that is free, in gaps that growing segments would close."""
         return 0
@@ -132,6 +136,10 @@ class Accelerator(Device):
     @abstractmethod
     def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
         """A storage on this device whose memory is the start of a pinned slab. It keeps nothing alive."""
+
+    @abstractmethod
+    def empty_cache(self) -> None:
+        """Give back the allocator's unused segments. That waits for all streams."""
 
     @abstractmethod
     def synchronize(self) -> object:

@@ -7,7 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from examples.benchmarks import depth, estimate, floors, gpu, overhead, parity, prefetch, total, vocabulary
+from examples.benchmarks import (
+    depth,
+    estimate,
+    floors,
+    gpu,
+    managed,
+    overhead,
+    parity,
+    prefetch,
+    total,
+    vocabulary,
+)
 from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
@@ -39,7 +50,9 @@ def rows_of(out):
 
 
 @pytest.mark.parametrize(
-    "script", [frontier, total, depth, overhead, prefetch, gpu, parity, vocabulary], ids=lambda s: s.__name__
+    "script",
+    [frontier, total, managed, depth, overhead, prefetch, gpu, parity, vocabulary],
+    ids=lambda s: s.__name__,
 )
 def test_each_runs_with_identical_gradients(script, capsys):
     subsets = {
@@ -61,7 +74,7 @@ def test_the_estimate_is_set_against_measurements(capsys):
 
 
 def test_the_modelled_benchmark_says_that_it_is_modelled(capsys, monkeypatch):
-    monkeypatch.setattr(modelled, "_SETTLING_STEPS", 3)
+    monkeypatch.setattr(modelled, "GPU_SETTLING_STEPS", 3)
     assert modelled.main([*TINY, "--workload", "resnet"]) == 0
     out = capsys.readouterr().out
     assert "Modelled" in out and float(rows_of(out)["the same memory"][0]) > 0

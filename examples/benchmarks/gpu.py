@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from examples.benchmarks.cli import make_parser, sameness
-from examples.benchmarks.measuring import PLAIN, attempt, required
+from examples.benchmarks.measuring import GPU_SETTLING_STEPS, PLAIN, attempt, required
 from examples.benchmarks.peers import PartlyCheckpointed, SavedOnCpu
 from recomputed import Report
 from recomputed._demo.decoder import TINY_DECODER, DecoderSize, build_decoder
@@ -39,8 +39,6 @@ SIZES = {
     ),
 }
 _RANK = 16
-# A scheduler plans, and then tries its side stream.
-_SETTLING_STEPS = 12
 _HEADER = [
     *("Method", "Step ms", "Over the first", "First step ms", "Allocated MiB", "Reserved MiB", "Pinned MiB"),
     *("Link GB/s", "Path", "Recomputed / offloaded MiB", "Gradients"),
@@ -95,7 +93,7 @@ def measure(build: Build, method: Method, rounds: int) -> Result:
     optimizer = torch.optim.AdamW(
         (p for p in workload.model.parameters() if p.requires_grad), lr=0, fused=True
     )
-    settling_steps = _SETTLING_STEPS if on_gpu and isinstance(method, Scheduled) else 1
+    settling_steps = GPU_SETTLING_STEPS if on_gpu and isinstance(method, Scheduled) else 1
     with method.start(workload) as runner:
 
         def step() -> Tensor:

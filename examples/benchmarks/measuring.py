@@ -22,6 +22,8 @@ T = TypeVar("T")
 PLAIN = "plain"
 #: A second plain step in each round. How far its ratio is from 1 shows the noise.
 CONTROL = "plain again (control)"
+#: On a GPU a scheduler plans, and then tries its side stream.
+GPU_SETTLING_STEPS = 12
 
 
 def attempt(name: str, function: Callable[[], T], malloc: Mapping[str, str]) -> T | str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from recomputed import _compat
+from recomputed._plan.share import StateBytes
 
 
 class Split(NamedTuple):
@@ -33,7 +34,7 @@ class Census:
         """What backward has yet to allocate for good."""
         return self._gradient_bytes(w for w in self._all_weights() if w.is_leaf and w.grad is None)
 
-    def split(self, peak_bytes: int, activation_bytes: int) -> Split:
+    def split(self, peak_bytes: int, activation_bytes: int, away: StateBytes) -> Split:
         """Each part at its largest. They may peak at different times, so the later ones get what is left."""
         weights = self._all_weights()
         states = [
@@ -43,14 +44,14 @@ class Census:
             if weight in optimizer.state
         ]
         wanted = (
-            self._storage_bytes(weights),
+            self._storage_bytes(weights) - away.weights,
             activation_bytes,
-            self._storage_bytes(_compat.tree_flatten(states)[0]),
-            self._gradient_bytes(weights),
+            self._storage_bytes(_compat.tree_flatten(states)[0]) - away.optimizer,
+            self._gradient_bytes(weights) - away.gradients,
         )
         parts: list[int] = []
         for nbytes in wanted:
-            parts.append(min(nbytes, peak_bytes - sum(parts)))
+            parts.append(min(max(nbytes, 0), peak_bytes - sum(parts)))
         weight_bytes, activation_bytes, optimizer_bytes, gradient_bytes = parts
         return Split(weight_bytes, gradient_bytes, optimizer_bytes, activation_bytes, peak_bytes - sum(parts))
 
@@ -67,11 +68,15 @@ class Census:
         return sum(storage.nbytes() for storage in storages.values())
 
     def _parts(self, tensors: Iterable[object]) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
-        """The tensors that hold the bytes on this device. A sharded or a quantized weight wraps them."""
-        for tensor in tensors:
-            if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
-                continue
-            if hasattr(tensor, "__tensor_flatten__"):
-                yield from self._parts(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            elif tensor.device == self._device and (storage := _compat.storage_of(tensor)) is not None:
-                yield tensor, storage
+        return (pair for tensor in tensors for pair in parts_of(tensor, self._device))
+
+
+def parts_of(tensor: object, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
+    """The tensors that hold its bytes on `device`. A sharded or a quantized weight wraps them."""
+    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
+        return
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from parts_of(getattr(tensor, name), device)
+    elif tensor.device == device and (storage := _compat.storage_of(tensor)) is not None:
+        yield tensor, storage

@@ -94,6 +94,10 @@ class Limit:
         self.reserved_bytes = min(self._cached_bytes, allowance_bytes)
         self._update()
 
+    @property
+    def known_fit_bytes(self) -> int:
+        return UNLIMITED if self._known_fit.nbytes is None else self._known_fit.nbytes
+
     def lower_to(self, nbytes: int) -> None:
         self._known_fit.learn(nbytes)
         self._update()
@@ -153,8 +157,6 @@ class Limit:
             self._update()
 
     def _update(self) -> None:
-        self.aim_bytes = self.activation_bytes - self.reserved_bytes
-        if self._known_fit.nbytes is not None:
-            self.aim_bytes = min(self.aim_bytes, self._known_fit.nbytes)
+        self.aim_bytes = min(self.activation_bytes - self.reserved_bytes, self.known_fit_bytes)
         if self.monitor is not None:
             self.aim_bytes = min(self.aim_bytes, self.monitor.aim_bytes, self._share_bytes)

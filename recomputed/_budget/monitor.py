@@ -165,10 +165,15 @@ class Monitor:
         else:
             self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
 
+    def used_bytes(self) -> int:
+        """Gaps in the allocator's segments count, unless the largest tensor to come would fit them."""
+        return self._device.used_bytes_for(self._gradient_bytes or self._largest_bytes or self.total_bytes)
+
     def _measure(self, held_bytes: int) -> None:
-        used_bytes = self._device.used_bytes()
+        used_bytes = self.used_bytes()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
+        self.state.note_usage(used_bytes + self.margin_bytes)
         self.other_bytes = max(0, used_bytes - held_bytes - self.state.spare_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
         seconds = _LOOK_EVERY_SECONDS

@@ -15,8 +15,12 @@ from recomputed._budget.sizes import format_apart
 from recomputed._errors import warn_at_caller
 
 _OUTSIDE = (
-    "The scheduler cannot act there. Raise total to {peak}, or have that code use less: an optimizer takes "
-    "the least with fused=True, or else with foreach=False."
+    "The scheduler cannot act there. Call scheduler.manage(model, optimizer) so that it can, raise total to "
+    "{peak}, or have that code use less: an optimizer takes the least with fused=True, or else foreach=False."
+)
+_MANAGED = (
+    "manage() could not make room for what that code allocates or reads at once. Raise total to {peak}, give "
+    "the budget a larger tier, or have that code use less: an optimizer takes the least with fused=True."
 )
 _INSIDE = (
     "The scheduler could not see that allocation coming, as happens with memory that is not a tensor's, in a "
@@ -30,6 +34,8 @@ class PeakWatch:
         self.total_bytes: int | None = None
         #: The highest so far in the running step, or in the last.
         self.step_bytes = 0
+        #: Whether the optimizer's step counts as part of the step.
+        self.is_managed = False
         self._mark_bytes = device.high_water_bytes()
         self._in_block = False
         self._warned: set[str] = set()
@@ -61,7 +67,9 @@ class PeakWatch:
 
     def check_outside(self, place: str) -> None:
         if not self._in_block:
-            self._check(self._take(), place, _OUTSIDE)
+            peak_bytes = self._take()
+            self.step_bytes = max(self.step_bytes, peak_bytes * self.is_managed)
+            self._check(peak_bytes, place, _MANAGED if self.is_managed else _OUTSIDE)
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._census.optimizers.add(optimizer)

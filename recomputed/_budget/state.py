@@ -10,6 +10,9 @@ class MovableState(Protocol):
     def spare_bytes(self) -> int:
         """How much is on the device beyond what the next ops need there. Negative if they need more."""
 
+    def note_usage(self, nbytes: int) -> None:
+        """The process needs that much now, with the state that is on the device."""
+
     def shed(self, nbytes: int) -> int:
         """Move that much away, as far as that can be done. Return how much."""
 
@@ -25,6 +28,9 @@ class MovableState(Protocol):
 
 class FixedState:
     spare_bytes = 0
+
+    def note_usage(self, nbytes: int) -> None:
+        pass
 
     def shed(self, nbytes: int) -> int:
         return 0

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from recomputed._budget.sizes import resolve
 from recomputed._estimate.link import measure_link
+from recomputed._estimate.managed import managed_costs
 from recomputed._estimate.preserve import Preserved
 from recomputed._estimate.result import BudgetCost, Estimate
 from recomputed._estimate.trials import Trial, Trials
@@ -60,7 +61,11 @@ def _estimate(trials: Trials, state: Preserved) -> Estimate:
     low_bytes, high_bytes, _ = trials.first_fit("total", idle_bytes + 2 * least_bytes + 1)
     total_bytes, _ = trials.least("total", max(low_bytes, idle_bytes), high_bytes, count=2)
     spare_bytes = max(safe_bytes - total_bytes, 0)
+    step_bytes = total_bytes - idle_bytes
     total_bytes -= state.extra_bytes(device.torch_device)
+    managed = managed_costs(
+        first.models, state.optimizers, device.torch_device, total_bytes - step_bytes, step_bytes
+    )
 
     taken_bytes = report.kept_bytes + report.recomputed_bytes
     calm_bytes = _planner(first).plan(0).peak_bytes + _cached_bytes(first)
@@ -86,6 +91,7 @@ def _estimate(trials: Trials, state: Preserved) -> Estimate:
         costs=tuple(costs),
         floor_cause=report.floor_cause,
         floor_remedy=report.floor_remedy,
+        managed_costs=managed,
     )
 
 

@@ -35,6 +35,7 @@ class Preserved:
         self._gradients: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]] = {}
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
         self._reseeds: dict[int, Callable[[], object]] = {}
+        self.optimizers: list[torch.optim.Optimizer] = []
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -71,6 +72,8 @@ class Preserved:
             elif issubclass(type(each), torch.nn.Module) and "training" in vars(each):
                 self._note_dict(buffers := _compat.own_buffers(each))
                 self.note_writes(list(buffers.values()))
+            elif issubclass(type(each), torch.optim.Optimizer) and "param_groups" in vars(each):
+                self.optimizers.append(each)
         cpu = offload.device_for(torch.device("cpu"))
         for device in filter(None, (cpu, *initialized_devices())):
             self.note_generator(device.default_generator())

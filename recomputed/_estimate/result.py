@@ -26,6 +26,25 @@ class BudgetCost:
     seconds_with_tier: float | None
 
 
+@dataclasses.dataclass(frozen=True)
+class ManagedCost:
+    """One `total` for the whole loop with `manage`, worked out from sizes.
+
+    Attributes:
+        total_bytes: About the least at which no more than the next three has to leave the device.
+        offloaded_optimizer_bytes: The optimizer state that lives in a tier.
+        offloaded_gradient_bytes: The same for gradients.
+        offloaded_weight_bytes: The same for weights.
+        written_bytes: What they write to that tier each step. Clipping writes the gradients once more.
+    """
+
+    total_bytes: int
+    offloaded_optimizer_bytes: int
+    offloaded_gradient_bytes: int
+    offloaded_weight_bytes: int
+    written_bytes: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Estimate:
     """Whether a step fits a budget, and at what cost.
@@ -38,6 +57,8 @@ class Estimate:
         costs: Budgets from the least up to one that evicts nothing.
         floor_cause: What sets the least budget.
         floor_remedy: What would lower it.
+        managed_costs: Totals for the whole loop, from one that moves no state to one that moves it all. They
+            count the optimizers that exist for the step's weights.
     """
 
     plain_activation_bytes: int
@@ -47,6 +68,7 @@ class Estimate:
     costs: tuple[BudgetCost, ...]
     floor_cause: str
     floor_remedy: str
+    managed_costs: tuple[ManagedCost, ...] = ()
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw time against the budget, with and without a tier."""
@@ -68,6 +90,15 @@ class Estimate:
         ]
         if self.floor_cause:
             lines += ["", f"The floor is set by {self.floor_cause}.", self.floor_remedy]
+        if self.managed_costs:
+            table = [("total", "optimizer state", "gradients", "weights", "written each step")]
+            table += [tuple(map(format_bytes, dataclasses.astuple(cost))) for cost in self.managed_costs]  # type: ignore[misc]
+            lines += [
+                "",
+                "With manage(), the whole loop fits in about this total, with this much in a tier:",
+                "",
+            ]
+            lines += ["{:>11}{:>18}{:>13}{:>13}{:>20}".format(*row) for row in table]
         return "\n".join(lines)
 
     def _time(self, seconds: float | None) -> str:

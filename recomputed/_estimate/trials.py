@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from offload import Device
 from recomputed._budget.budget import MemoryBudget
 from recomputed._errors import BudgetError
@@ -25,6 +27,7 @@ class Trial(NamedTuple):
     #: The time and the report of each step.
     steps: list[tuple[float, Report]]
     pattern: Pattern | None
+    models: list[torch.nn.Module]
 
 
 class Trials:
@@ -57,7 +60,8 @@ class Trials:
                 self._has_finished_once = True
             assert last is not None
             last.pass_on()
-            return Trial(last.runtime.device, steps, last.runtime.learner.last)
+            models = list(last.ledger.limit.census.models.values())
+            return Trial(last.runtime.device, steps, last.runtime.learner.last, models)
 
     def first_fit(self, field: str, nbytes: int, count: int = 1, **limits: str) -> tuple[int, int, Trial]:
         """Follow the errors' advice. Return the last budget that failed or 0, and the one that fits."""

@@ -365,7 +365,7 @@ class Ledger:
         table, limit = self.table, self.limit
         table.log.close("the device ran out of memory")
         if limit.monitor is not None and limit.monitor.state.relieve():
-            return limit.aim_bytes
+            return limit.known_fit_bytes
         self._seal_released()
         before = table.used_bytes
         while table.used_bytes > 0.75 * before and self._evict_one():

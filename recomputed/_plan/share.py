@@ -56,6 +56,7 @@ def activation_share(
 
 def link_beside(link: Link, pattern: Pattern, state_bytes: int) -> Link:
     """What is left of the link in a step in which it also carries that much state each way."""
-    capacity_bytes = link.bytes_per_second * sum(info.seconds for info in pattern.infos)
+    # Half of it goes in the forward, which is the shorter part.
+    capacity_bytes = 2 * link.bytes_per_second * sum(info.seconds for info in pattern.infos)
     share = max(1 - state_bytes / max(capacity_bytes, 1), _LEAST_LINK_SHARE)
     return link._replace(bytes_per_second=link.bytes_per_second * share)

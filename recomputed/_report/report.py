@@ -56,19 +56,24 @@ class Report:
         limit_bytes: The room for activations at the start of the step.
         peak_activation_bytes: The most that the scheduler held at once.
         predicted_peak_bytes: What the plan expected that to be, or `None` for a step without a plan.
-        peak_total_bytes: The process's peak on the compute device. The next five add up to it.
+        peak_total_bytes: The process's peak on the compute device, and with `manage` that of the optimizer's
+            step too. The next five add up to it.
         weight_bytes: Parameters and buffers.
         gradient_bytes: The gradients of the parameters.
         optimizer_bytes: The state of the optimizers that step those parameters.
         activation_bytes: What the scheduler held.
         other_bytes: The rest: temporaries, tensors that the program holds, and on a CPU Python itself.
+        offloaded_weight_bytes: With `manage`, the weights that live in a tier and come back only for use.
+            They are no part of `weight_bytes`.
+        offloaded_gradient_bytes: The same for gradients.
+        offloaded_optimizer_bytes: The same for optimizer state.
         stall_seconds: Time spent waiting for transfers.
         replay_seconds: Time spent on replays.
         replays_ahead: Replays that were started before backward asked for their results.
         replays_on_demand: Replays that backward waited for.
         reloads_ahead: Reloads that were started before backward asked.
         reloads_on_demand: Reloads that were started when it asked.
-        disk_written_bytes: Written to the spill file.
+        disk_written_bytes: Written to the disk. With `manage`, by the optimizer's step too.
         pinned_bytes: Pinned host memory in use for this scheduler.
         link_bytes_per_second: The speed of the link to the tiers, or 0 without one.
         floor_bytes: A lower bound on any budget that this step could run under.
@@ -94,6 +99,9 @@ class Report:
     optimizer_bytes: int = 0
     activation_bytes: int = 0
     other_bytes: int = 0
+    offloaded_weight_bytes: int = 0
+    offloaded_gradient_bytes: int = 0
+    offloaded_optimizer_bytes: int = 0
     stall_seconds: float = 0.0
     replay_seconds: float = 0.0
     replays_ahead: int = 0
@@ -136,9 +144,9 @@ class Report:
             ("held by the program", format_bytes(self.shared_bytes)),
             ("peak", peak),
             ("peak of the process", format_bytes(self.peak_total_bytes)),
-            ("  weights", format_bytes(self.weight_bytes)),
-            ("  gradients", format_bytes(self.gradient_bytes)),
-            ("  optimizer state", format_bytes(self.optimizer_bytes)),
+            ("  weights", _placed(self.weight_bytes, self.offloaded_weight_bytes)),
+            ("  gradients", _placed(self.gradient_bytes, self.offloaded_gradient_bytes)),
+            ("  optimizer state", _placed(self.optimizer_bytes, self.offloaded_optimizer_bytes)),
             ("  activations", format_bytes(self.activation_bytes)),
             ("  the rest", format_bytes(self.other_bytes)),
             (
@@ -173,3 +181,7 @@ class Report:
         rows += [(name, list(map(format_bytes, sums))) for name, sums in largest]
         width = max(len(name) for name, _ in rows)
         return ["", *(name.ljust(width) + "".join(cell.rjust(12) for cell in cells) for name, cells in rows)]
+
+
+def _placed(nbytes: int, offloaded_bytes: int) -> str:
+    return format_bytes(nbytes) + f", and {format_bytes(offloaded_bytes)} in a tier" * bool(offloaded_bytes)

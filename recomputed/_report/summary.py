@@ -7,6 +7,7 @@ import collections
 from recomputed._graph.rows import Action
 from recomputed._memory.shortage import describe_floor
 from recomputed._plan.floor import find_floor
+from recomputed._plan.share import StateBytes
 from recomputed._report.report import ModuleBytes, Report, Span
 from recomputed._step.step import Step
 
@@ -32,7 +33,13 @@ def summarize(step: Step) -> Report:
     floor = find_floor(infos, has_tier=bool(store.capacity_bytes)) if step.log.is_whole else None
     cause, remedy = describe_floor(floor, infos, step.table) if floor else ("", "")
     peak_total_bytes = step.peaks.step_bytes if step.peaks else 0
-    split = step.ledger.limit.census.split(peak_total_bytes, stats.peak_bytes)
+    written_bytes, pinned_bytes = store.disk_bytes_written - step.disk_bytes_before, store.pinned_bytes
+    homed, state = StateBytes(), step.runtime.state
+    if state is not None:
+        homed = state.homed_bytes
+        written_bytes += state.sent_bytes * (not store.device.is_accelerator)
+        pinned_bytes += state.homes.space_bytes * store.device.is_accelerator
+    split = step.ledger.limit.census.split(peak_total_bytes, stats.peak_bytes, homed)
     start = stats.started_at
     return Report(
         kept_bytes=totals[Action.KEEP],
@@ -44,14 +51,17 @@ def summarize(step: Step) -> Report:
         predicted_peak_bytes=predicted_bytes,
         peak_total_bytes=peak_total_bytes,
         **split._asdict(),
+        offloaded_weight_bytes=homed.weights,
+        offloaded_gradient_bytes=homed.gradients,
+        offloaded_optimizer_bytes=homed.optimizer,
         stall_seconds=stats.seconds("stall"),
         replay_seconds=stats.seconds("replay"),
         replays_ahead=stats.restored["replay", True],
         replays_on_demand=stats.restored["replay", False],
         reloads_ahead=stats.restored["reload", True],
         reloads_on_demand=stats.restored["reload", False],
-        disk_written_bytes=store.disk_bytes_written - step.disk_bytes_before,
-        pinned_bytes=store.pinned_bytes,
+        disk_written_bytes=written_bytes,
+        pinned_bytes=pinned_bytes,
         link_bytes_per_second=store.bytes_per_second if store.capacity_bytes else 0.0,
         floor_bytes=floor.nbytes if floor else 0,
         floor_cause=cause,

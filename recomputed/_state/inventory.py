@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from offload.homes import Home, Place
 from recomputed import _compat
+from recomputed._budget.census import parts_of
 from recomputed._plan.share import StateBytes
 from recomputed._state import optimizers
 
@@ -51,20 +52,9 @@ class Entry:
         return Place.HERE if self.home is None else self.home.place
 
 
-def parts_of(tensor: object, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
-    """The tensors that hold the bytes. Call it with function modes off."""
-    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
-        return
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from parts_of(getattr(tensor, name), device)
-    elif tensor.device == device and _compat.has_plain_storage(tensor):
-        yield tensor, tensor.untyped_storage()
-
-
 def bytes_of(tensor: torch.Tensor, device: torch.device) -> int:
     with _compat.no_function_modes():
-        return sum(part.nbytes for part, _ in parts_of(tensor, device))
+        return sum(part.nbytes for part, _ in parts_of(tensor, device) if _compat.has_plain_storage(part))
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -189,9 +179,9 @@ def _on_death(reference: weakref.ref[Inventory], address: int, _: object) -> Non
 
 
 def _can_move(kind: Kind, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    if storage.nbytes() < LEAST_BYTES or getattr(tensor, "is_paged", False):
+    if not _compat.has_plain_storage(tensor) or storage.nbytes() < LEAST_BYTES:
         return False
-    # Another process may be using shared memory, and DDP its buckets.
-    if tensor.is_cpu and storage.is_shared():
+    # bitsandbytes moves its paged state, another process may use shared memory, and DDP uses its buckets.
+    if getattr(tensor, "is_paged", False) or (tensor.is_cpu and storage.is_shared()):
         return False
     return kind is not Kind.GRADIENT or tensor.nbytes == storage.nbytes()

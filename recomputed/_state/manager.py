@@ -49,7 +49,7 @@ class Manager:
         self._inventory = Inventory(managed, device.torch_device, self._uses.watch)
         own = weakref.proxy(self)
         self._pager = Pager(
-            device, homes, self._inventory, lambda: own._margin_bytes(), lambda: own._set_listening(True)
+            device, homes, self._inventory, lambda: own._taken_bytes(), lambda: own._set_listening(True)
         )
         self.sharing = Sharing(self._pager)
         #: Whether any storage has a home.
@@ -93,7 +93,7 @@ class Manager:
     def begin_block(self) -> None:
         with self._pager.working():
             self._scan()
-            self.sharing.extra.count_step()
+            self.sharing.begin_block()
             self._had_gradients, self._homed = self._inventory.sizes().gradients > 0, StateBytes()
             self._fetched_before, self._sent_before = self.homes.fetched_bytes, self.homes.sent_bytes
             self._enter(Phase.IN_BLOCK, self._orders[self._had_gradients])
@@ -221,14 +221,14 @@ class Manager:
         self._pager.shed(-self._pager.free_bytes)
         self._pager.land()
 
-    def _margin_bytes(self) -> int:
-        if self._phase is Phase.IN_BLOCK and self._limit.monitor is not None:
-            return self._limit.monitor.margin_bytes + (self.sharing.extra.nbytes or 0)
-        least_bytes = min(int(self._room_bytes * _MARGIN_SHARE), NEAR_BYTES)
-        if self._phase is not Phase.AFTER_STEP:
-            return least_bytes
-        # An evaluation may come next, and nothing says how much it needs. The gradients are about to go.
-        return max(least_bytes, self._block_bytes - self._pager.gradient_bytes_here())
+    def _taken_bytes(self) -> int:
+        if self._phase is Phase.IN_BLOCK and (monitor := self._limit.monitor) is not None:
+            return monitor.used_bytes() + monitor.margin_bytes + (self.sharing.extra.nbytes or 0)
+        margin_bytes = min(int(self._room_bytes * _MARGIN_SHARE), NEAR_BYTES)
+        if self._phase is Phase.AFTER_STEP:
+            # An evaluation may come next, and nothing says how much it needs. The gradients are about to go.
+            margin_bytes = max(margin_bytes, self._block_bytes - self._pager.gradient_bytes_here())
+        return self._device.used_bytes() + margin_bytes
 
     def _warn_of_failure(self) -> None:
         has_warned, self._has_warned = self._has_warned, self._pager.failure is not None

@@ -16,8 +16,8 @@ _LONGEST_SKIP = 16
 
 class Order:
     def __init__(self, keys: Sequence[Key] = (), need_bytes: Sequence[int] = ()) -> None:
-        """`need_bytes` is what the process had at each use, apart from the state."""
-        self._keys = keys
+        """`need_bytes` is the most that the process needed from each use to the next, apart from the state."""
+        self._keys, self._need_bytes = keys, need_bytes
         self._most_bytes = [*itertools.accumulate(reversed(need_bytes), max)][::-1]
         self._positions: dict[Key, list[int]] = collections.defaultdict(list)
         for position, key in enumerate(keys):
@@ -42,9 +42,16 @@ class Order:
         at = bisect.bisect_left(positions, self._next)
         return (positions[at] if at < len(positions) else len(self._keys) + positions[0]) - self._next
 
+    def is_to_come(self, key: Key) -> bool:
+        return self._next + self.distance(key) < len(self._keys)
+
     def upcoming(self) -> Iterator[Key]:
         return map(self._keys.__getitem__, range(self._next, len(self._keys)))
 
     @property
+    def bytes_until_next(self) -> int:
+        return self._need_bytes[max(self._next - 1, 0)] if self._need_bytes else 0
+
+    @property
     def most_bytes_to_come(self) -> int:
-        return self._most_bytes[min(self._next, len(self._most_bytes) - 1)] if self._most_bytes else 0
+        return self._most_bytes[max(self._next - 1, 0)] if self._most_bytes else 0

@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 
 from offload import Device, OffloadError
+from offload.device import Accelerator
 from offload.homes import Homes, Place
 from recomputed import _compat
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
@@ -28,6 +29,7 @@ _RECENT_USES = 2
 _IDLE_STEPS = 3
 _MOST_RECORDED_USES = 200_000
 _CLEAN_BYTES = 2 << 20
+_CACHE_SHARE = 1 / 8
 
 
 class Pager:
@@ -36,12 +38,12 @@ class Pager:
         device: Device,
         homes: Homes,
         inventory: Inventory,
-        margin_bytes: Callable[[], int],
+        taken_bytes: Callable[[], int],
         before_new_home: Callable[[], None],
     ) -> None:
-        """`margin_bytes` says how much has to stay free now."""
+        """`taken_bytes` says how much of `total` is in use now, or has to stay free."""
         self.device, self.homes, self.inventory = device, homes, inventory
-        self._margin_bytes, self._before_new_home = margin_bytes, before_new_home
+        self._taken_bytes, self._before_new_home = taken_bytes, before_new_home
         self.total_bytes = 0
         #: How far ahead of use state comes back, and how much room is cleared ahead of need.
         self.ahead_bytes = 0
@@ -53,7 +55,9 @@ class Pager:
         self.failure: str | None = None
         #: Whether every op on a storage is reported to `use`.
         self.hears_uses = False
-        self._clock = self._steps = self._clean_bytes = 0
+        #: Whether the plan has too little room for all the weights when backward begins.
+        self.weights_have_to_leave = False
+        self._clock = self._steps = self._clean_bytes = self._cached_bytes = 0
         self._recent: collections.deque[Collection[Entry]] = collections.deque(maxlen=_RECENT_USES)
         self._moving: dict[Entry, None] = {}
         self._lock, self._is_working = threading.RLock(), False
@@ -91,7 +95,7 @@ class Pager:
 
     @property
     def free_bytes(self) -> int:
-        return self.total_bytes - self.device.used_bytes() - self._margin_bytes()
+        return self.total_bytes - self._taken_bytes()
 
     def gradient_bytes_here(self) -> int:
         return sum(
@@ -113,35 +117,55 @@ class Pager:
         self.homes.note_stream()
         self._clock += 1
         self._recent.append(entries)
+        self._see_to_cache()
         free_bytes = self.free_bytes
+        need_bytes = self.total_bytes - free_bytes - self.here_bytes
         for entry in entries:
             entry.used_at = self._clock
             if self.keys[-1:] != [entry.key]:
                 self.order.advance(entry.key)
                 if len(self.keys) < _MOST_RECORDED_USES:
                     self.keys.append(entry.key)
-                    self.need_bytes.append(self._need_bytes(free_bytes))
+                    self.need_bytes.append(need_bytes)
+        # On a CPU the room can be had at once, when an allocation asks for it.
+        if self.homes.copies:
+            extra_bytes = max(extra_bytes, self.order.bytes_until_next - need_bytes)
         ahead = self._upcoming()
         away = [entry for entry in entries if entry.place is Place.AWAY]
-        wanted_bytes = extra_bytes + sum(entry.nbytes for entry in away)
-        free_bytes += self._free_up(wanted_bytes - free_bytes, ahead)
-        free_bytes += self._free_up(wanted_bytes - free_bytes, ()) - extra_bytes
-        for entry in away:
+        free_bytes -= extra_bytes
+        # All copies start now, and each fetch waits only for those that make its own room.
+        if self.homes.copies:
+            self._send(sum(entry.nbytes for entry in away) - free_bytes - self._leaving_bytes(), ahead)
+        for entry in [None, *away]:
+            nbytes = entry.nbytes if entry else 0
+            free_bytes += self._free_up(nbytes - free_bytes, ahead)
+            free_bytes += self._free_up(nbytes - free_bytes, ())
             # With no room, a kernel does better to read it in place than to pass the budget.
-            if not self.homes.copies or (entry.nbytes <= free_bytes and self._fetch(entry)):
-                free_bytes -= entry.nbytes
+            if entry and (not self.homes.copies or (nbytes <= free_bytes and self._fetch(entry))):
+                free_bytes -= nbytes
         for entry in entries:
             if entry.home is not None:
                 self._moving.pop(entry, None)
                 entry.home.use(writes=entry in written)
-        self._look_ahead(ahead, free_bytes)
+        self._look_ahead(ahead, free_bytes, max(self.order.most_bytes_to_come - need_bytes - extra_bytes, 0))
+
+    def note_usage(self, nbytes: int) -> None:
+        if self.need_bytes:
+            self._see_to_cache()
+            self.need_bytes[-1] = max(self.need_bytes[-1], nbytes - self.here_bytes)
 
     def let_go(self) -> None:
         """The kernels that got the last storages have been launched."""
         self._recent.clear()
 
-    def _need_bytes(self, free_bytes: int) -> int:
-        return self.total_bytes - free_bytes - self.here_bytes
+    def _see_to_cache(self) -> None:
+        """Small tensors would be cut from the blocks that logits leave, and keep the rest from anyone."""
+        device = self.device
+        if isinstance(device, Accelerator):
+            before, self._cached_bytes = self._cached_bytes, device.take_sampled_peak() - device.used_bytes()
+            if self._cached_bytes - before > self.total_bytes * _CACHE_SHARE:
+                device.empty_cache()
+                self._cached_bytes = 0
 
     def _upcoming(self) -> dict[Entry, None]:
         found: dict[Entry, None] = {}
@@ -154,7 +178,7 @@ class Pager:
                 nbytes += entry.nbytes
         return found
 
-    def _look_ahead(self, ahead: Collection[Entry], free_bytes: int) -> None:
+    def _look_ahead(self, ahead: Collection[Entry], free_bytes: int, growth_bytes: int) -> None:
         for entry in ahead:
             if entry.home is None or entry.place is not Place.AWAY:
                 continue
@@ -167,9 +191,10 @@ class Pager:
             free_bytes -= entry.nbytes
         if self.homes.copies:
             # A copy that starts only when its room is needed holds the kernels up.
-            growth_bytes = max(self.order.most_bytes_to_come - self._need_bytes(free_bytes), 0)
-            leaving_bytes = sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
-            self._send(self.ahead_bytes + growth_bytes - free_bytes - leaving_bytes, ahead)
+            self._send(self.ahead_bytes + growth_bytes - free_bytes - self._leaving_bytes(), ahead)
+
+    def _leaving_bytes(self) -> int:
+        return sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
 
     def _fetch(self, entry: Entry) -> bool:
         assert entry.home is not None
@@ -220,21 +245,28 @@ class Pager:
         return freed_bytes
 
     def _send(self, nbytes: int, spared: Collection[Entry]) -> list[Entry]:
-        """Start moving that much away: optimizer state first, and of each kind what is needed last."""
+        """Start moving that much away."""
         if nbytes <= 0:
             return []
-        kept, distance = {*spared, *(entry for use in self._recent for entry in use)}, self.order.distance
+        kept = {*spared, *(entry for use in self._recent for entry in use)}
         here = [
             entry for entry in self.inventory.entries() if entry.place is Place.HERE and entry not in kept
         ]
-        # The same ones go each time, or all would come to have homes.
-        here.sort(key=lambda entry: (entry.kind, entry.home is None, -distance(entry.key), entry.used_at))
+        here.sort(key=self._turn_to_leave)
         sent = []
         for entry in here:
             if nbytes > 0 and self.is_idle(entry) and self._send_one(entry):
                 sent.append(entry)
                 nbytes -= entry.nbytes
         return sent
+
+    def _turn_to_leave(self, entry: Entry) -> tuple[float, ...]:
+        """Optimizer state, then gradients, then weights, and of each kind what is needed last."""
+        # Weights that have to go at the turn anyway may as well go before gradients, which soon die.
+        is_due = entry.kind is Kind.WEIGHT and entry.home is not None and self.weights_have_to_leave
+        rank = Kind.GRADIENT - 0.5 if is_due and not self.order.is_to_come(entry.key) else entry.kind
+        # The same ones go each time, or all would come to have homes.
+        return rank, entry.home is None, -self.order.distance(entry.key), entry.used_at
 
     def _send_one(self, entry: Entry) -> bool:
         storage = entry.storage()

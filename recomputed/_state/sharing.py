@@ -21,9 +21,14 @@ class Sharing:
         self.extra = Lesson()
         #: What came back in the last block.
         self.traffic_bytes = 0
+        self._has_run_out = False
         self._facts: object = None
-        self._room_bytes = 0
+        self._room_bytes, self._rate = 0, 0.0
         self._share_bytes: int | None = None
+
+    def begin_block(self) -> None:
+        self.extra.count_step()
+        self._has_run_out = False
 
     @property
     def spare_bytes(self) -> int:
@@ -31,6 +36,9 @@ class Sharing:
         movable_bytes = pager.movable_bytes
         working_bytes = min(pager.inventory.largest_bytes + 2 * pager.ahead_bytes, movable_bytes)
         return movable_bytes - pager.homes.away_bytes - working_bytes - (self.extra.nbytes or 0)
+
+    def note_usage(self, nbytes: int) -> None:
+        self._pager.note_usage(nbytes)
 
     def shed(self, nbytes: int) -> int:
         with self._pager.working() as can_work:
@@ -45,8 +53,10 @@ class Sharing:
         pager = self._pager
         if self.spare_bytes <= 0 or not self.shed(max(self.spare_bytes // 4, pager.ahead_bytes)):
             return False
-        extra_bytes = (self.extra.nbytes or 0) + pager.ahead_bytes
-        self.extra.learn(min(extra_bytes, int(pager.total_bytes * _MOST_EXTRA_SHARE)))
+        if pager.order.most_bytes_to_come and not self._has_run_out:
+            # The last step's figures were not enough to go by.
+            self._has_run_out, extra_bytes = True, (self.extra.nbytes or 0) + pager.ahead_bytes
+            self.extra.learn(min(extra_bytes, int(pager.total_bytes * _MOST_EXTRA_SHARE)))
         return True
 
     def advice(self) -> str:
@@ -63,10 +73,13 @@ class Sharing:
         fixed_bytes, now = self._pager.here_bytes - self.spare_bytes, inventory.sizes()
         if pattern is None:
             return target_bytes - min(max(sum(now) - fixed_bytes, 0), target_bytes) // 2, link
-        link = link and link_beside(link, pattern, self.traffic_bytes)
+        # A copy that has had to wait for the state's says too little of the link.
+        self._rate = rate = max(rate, self._rate * self._pager.homes.copies)
+        link = link and link_beside(link._replace(bytes_per_second=rate), pattern, self.traffic_bytes)
         room_bytes, at_end = target_bytes + fixed_bytes, inventory.sizes_to_come()
         facts = pattern, pattern.timed_steps, now, at_end, link is None
         if facts != self._facts or abs(room_bytes - self._room_bytes) > _DRIFT * room_bytes:
             self._facts, self._room_bytes = facts, room_bytes
             self._share_bytes = activation_share(pattern, link, room_bytes, now, at_end, rate)
+        self._pager.weights_have_to_leave = now.beyond(room_bytes - (self._share_bytes or 0)).weights > 0
         return self._share_bytes, link

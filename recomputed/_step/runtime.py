@@ -93,7 +93,7 @@ class Runtime:
             homes = MappedHomes(device, self.store, swap, self._budget.disk_dir)
         assert self._limit.monitor is not None
         self.state = Manager(managed, device, homes, self._limit)
-        self._limit.monitor.state = self.state.sharing
+        self._limit.monitor.state, self.peaks.is_managed = self.state.sharing, True
         return self.state
 
     def stop_managing(self) -> None:

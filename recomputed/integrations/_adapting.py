@@ -19,15 +19,20 @@ _FIGURES = (
     "replay_seconds",
     "replays_ahead",
     "replays_on_demand",
+    "offloaded_weight_bytes",
+    "offloaded_gradient_bytes",
+    "offloaded_optimizer_bytes",
 )
 
 
-def check_scheduler(scheduler: object) -> None:
+def check_scheduler(scheduler: object, manage: object = False) -> None:
     if not isinstance(scheduler, RecomputeScheduler):
         raise TypeError(
             f"scheduler must be a RecomputeScheduler, not {scheduler!r}. "
             "Pass one such as RecomputeScheduler('20GiB')."
         )
+    if not isinstance(manage, bool):
+        raise TypeError(f"manage must be True or False, not {manage!r}.")
 
 
 def figures(report: Report) -> dict[str, float]:

@@ -17,12 +17,13 @@ __all__ = ["RecomputeCallback"]
 class RecomputeCallback(Callback):
     """Makes each training batch one step of `scheduler`, and logs `recomputed/kept_bytes` and so on.
 
-    The step includes the optimizer's, which is where Lightning runs forward and backward.
+    The step includes the optimizer's, which is where Lightning runs forward and backward. With `manage`,
+    fitting begins by handing the module and its optimizers to `scheduler.manage`.
     """
 
-    def __init__(self, scheduler: RecomputeScheduler) -> None:
-        check_scheduler(scheduler)
-        self._scheduler = scheduler
+    def __init__(self, scheduler: RecomputeScheduler, *, manage: bool = False) -> None:
+        check_scheduler(scheduler, manage)
+        self._scheduler, self._manages = scheduler, manage
         self._in_step = self._is_fitting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -31,6 +32,10 @@ class RecomputeCallback(Callback):
         for optimization in (loop.automatic_optimization, loop.manual_optimization):
             wrap_method(optimization, "run", self._run_in_step)
         self._is_fitting = True
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._manages:
+            self._scheduler.manage(pl_module, *trainer.optimizers)
 
     def _run_in_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._scheduler if self._is_fitting and not self._in_step else contextlib.nullcontext():

@@ -26,20 +26,25 @@ _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 _SWITCH = "_set_gradient_checkpointing"
 
 
-def attach(trainer: Trainer, scheduler: RecomputeScheduler) -> None:
+def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = False) -> None:
     """Make each micro-batch of `trainer` one step of `scheduler`. Attaching again replaces the scheduler.
 
     The model's own checkpoints become `recomputed.checkpoint` regions. Each log of the training loss gains
-    the figures of the last micro-batch, as `recomputed/kept_bytes` and so on.
+    the figures of the last micro-batch, as `recomputed/kept_bytes` and so on. With `manage`, training
+    begins by handing the model and the optimizer to `scheduler.manage`.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}.")
-    check_scheduler(scheduler)
+    check_scheduler(scheduler, manage)
+    managed: weakref.WeakSet[object] = weakref.WeakSet()
 
     def training_step(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Not once and for all: `train` may build a new model.
         assert trainer.model is not None
         use_regions(trainer.model)
+        if manage and trainer.optimizer is not None and trainer.optimizer not in managed:
+            scheduler.manage(trainer.model, trainer.optimizer)
+            managed.add(trainer.optimizer)
         with scheduler:
             return inner(*args, **kwargs)
 

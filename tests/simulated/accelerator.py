@@ -14,6 +14,7 @@ import torch
 from offload.disk_queue import DiskQueue
 from offload.errors import OffloadError
 from offload.request import Request
+from offload.torch_private import storage_at
 from tests.simulated import kernels
 from tests.simulated.allocator import POISON, Allocator, Block
 from tests.simulated.checker import Access, RaceError
@@ -88,7 +89,7 @@ class SimulatedAccelerator(StandIn):
                 self._block_of(storage)
 
     def synchronize(self) -> None:
-        """Finish all work. For tests, so it does not count in `host_syncs`."""
+        """Finish all work. Tests use it too, so it does not count in `host_syncs`."""
         for stream in self._timeline.streams:
             self._timeline.reach(stream.clock)
 
@@ -146,6 +147,9 @@ class SimulatedAccelerator(StandIn):
         with self._timeline.lock:
             return self._allocator.used_bytes
 
+    def empty_cache(self) -> None:
+        """It caches nothing."""
+
     def pin(self, nbytes: int) -> torch.UntypedStorage:
         if self.fail_pinning:
             raise OffloadError(f"could not pin {nbytes} bytes of host memory: the simulator refuses")
@@ -158,6 +162,20 @@ class SimulatedAccelerator(StandIn):
             gone = self._slabs.pop(id(slab))
             self._report("unpinning", gone.history.unordered(self._timeline.host, writes=True))
             self._report("unpinning", gone.unfinished_disk_work(True, 0, gone.nbytes))
+
+    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+        with self._timeline.lock:
+            alias = storage_at(slab.data_ptr(), self.torch_device, nbytes)
+            self._allocator.adopt(alias, self.default_stream, self._slabs[id(slab)])
+            return alias
+
+    def swap(
+        self, exchange: Callable[..., None], one: torch.UntypedStorage, other: torch.UntypedStorage
+    ) -> None:
+        with self._timeline.lock:
+            self._block_of(one), self._block_of(other)
+            exchange(one, other)
+            self._allocator.swap(one, other)
 
     def start_copy(
         self,
@@ -234,7 +252,9 @@ class SimulatedAccelerator(StandIn):
         if touched:
             stream.tick()
             for block, writes in touched.items():
-                if writes and (storage := block.storage()) is not None:
+                if block.slab is not None:
+                    self._access(block.slab, Access(stream, writes), what)
+                elif writes and (storage := block.storage()) is not None:
                     self._allocator.resize(block, storage.nbytes())
                 if block.nbytes:
                     self._access(block, Access(stream, writes), what)

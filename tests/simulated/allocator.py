@@ -10,11 +10,15 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections import defaultdict, deque
+from typing import TYPE_CHECKING
 
 import torch
 
 from tests.simulated.checker import Access, History
 from tests.simulated.timeline import SimulatedStream
+
+if TYPE_CHECKING:
+    from tests.simulated.pinned_memory import Slab
 
 POISON = 0xFF  # NaN in every floating-point type.
 
@@ -32,6 +36,8 @@ class Block:
         self.remains: bytearray | None = None
         #: The block that took this one's place while copies were queued.
         self.heir: Block | None = None
+        #: Set if it is no device memory at all, but pinned memory that kernels reach in place.
+        self.slab: Slab | None = None
 
     def preserve(self, storage: torch.UntypedStorage) -> None:
         self.remains = bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes()))
@@ -82,13 +88,14 @@ class Allocator:
     def find(self, storage: torch.UntypedStorage) -> Block | None:
         return self._blocks.get(id(storage))
 
-    def adopt(self, storage: torch.UntypedStorage, home: SimulatedStream) -> Block:
+    def adopt(self, storage: torch.UntypedStorage, home: SimulatedStream, slab: Slab | None = None) -> Block:
         """A block with no past, for a storage that was made elsewhere."""
         key = id(storage)
         # The callback can run at any point, so it only leaves a note.
         alive = weakref.ref(storage, lambda _: self._freed.append(self._blocks.pop(key)))
         block = self._blocks[key] = Block(alive, 0, home)
-        self.resize(block, storage.nbytes())
+        block.slab = slab
+        self.resize(block, 0 if slab else storage.nbytes())
         return block
 
     def allocate(self, storage: torch.UntypedStorage, stream: SimulatedStream) -> Block:
@@ -99,6 +106,11 @@ class Allocator:
             while pool.still_copying:
                 pool.still_copying.pop().heir = block
         return block
+
+    def swap(self, one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+        first, second = self._blocks[id(one)], self._blocks[id(other)]
+        self._blocks[id(one)], self._blocks[id(other)] = second, first
+        first.storage, second.storage = second.storage, first.storage
 
     def resize(self, block: Block, nbytes: int) -> None:
         self._collect()

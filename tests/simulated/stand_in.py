@@ -6,6 +6,7 @@ import contextlib
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 from unittest import mock
 
@@ -14,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offload.device import Accelerator
 from recomputed import _compat
+from recomputed._native import uses
+from tests.simulated.kernels import storages_in
 
 # The native path has no `launch`, so its replays have to reach the device's mode.
 _KEYS_FOR_NATIVE_REPLAYS = (
@@ -56,6 +59,11 @@ class StandIn(Accelerator):
             stack.enter_context(mock.patch.object(_compat, "UNOBSERVED_KEYS", _KEYS_FOR_NATIVE_REPLAYS))
             stack.enter_context(mock.patch("offload.devices._CPU", self))
             stack.enter_context(mock.patch("offload.cuda.devices_in_use", lambda: [self]))
+            stack.enter_context(
+                mock.patch(
+                    "recomputed._step.runtime.memory_swap", lambda: partial(self.swap, uses.memory_swap())
+                )
+            )
             stack.enter_context(self.attributing())
             self._installed = stack.pop_all()
         return self
@@ -67,6 +75,12 @@ class StandIn(Accelerator):
     def run_kernel(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_launched: bool
     ) -> Any: ...
+
+    @abstractmethod
+    def swap(
+        self, exchange: Callable[..., None], one: torch.UntypedStorage, other: torch.UntypedStorage
+    ) -> None:
+        """Call `exchange` on the two, and have the books follow their memory."""
 
     def attributing(self) -> contextlib.AbstractContextManager[object]:
         """Put this thread's ops on its stream. Entering the device does so for one thread."""
@@ -93,7 +107,16 @@ class StandIn(Accelerator):
             self.set_stream(previous)
 
     def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.run_kernel(op, args, kwargs, is_launched=True)
+        if not uses._listeners:
+            return self.run_kernel(op, args, kwargs, is_launched=True)
+        # A real launch goes through the dispatcher, where a manager hears of it before the kernel begins.
+        addresses = [_compat.address_of(storage) for storage in storages_in((args, [*kwargs.values()]))]
+        uses._report(op._schema.name if hasattr(op, "_schema") else "", addresses, 0)
+        torch.autograd._enable_record_function(False)
+        try:
+            return self.run_kernel(op, args, kwargs, is_launched=True)
+        finally:
+            torch.autograd._enable_record_function(True)
 
     def default_generator(self) -> torch.Generator:
         return torch.default_generator

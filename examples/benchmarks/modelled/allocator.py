@@ -40,13 +40,27 @@ class CachingAllocator:
         self._on_growth, self._on_release = on_growth, on_release
         self.allocated_bytes = self.reserved_bytes = self.peak_reserved_bytes = 0
         #: For each stream a pool of small blocks and one of large ones, smallest first.
-        self._free: dict[object, list[Block]] = collections.defaultdict(list)
+        self._free: dict[tuple[object, bool], list[Block]] = collections.defaultdict(list)
         self._segments = itertools.count()
 
     @property
     def stranded_bytes(self) -> int:
         """Free, in segments that cannot be given back."""
         return sum(block.nbytes for pool in self._free.values() for block in pool if not block.is_segment)
+
+    def lost_bytes(self, nbytes: int) -> int:
+        """The most of that which tensors of this size cannot use, as far as torch's statistics tell."""
+        small, large = (
+            [
+                b.nbytes
+                for key, pool in self._free.items()
+                if key[1] is is_small
+                for b in pool
+                if not b.is_segment
+            ]
+            for is_small in (True, False)
+        )
+        return sum(small) + min(sum(large), len(large) * nbytes)
 
     def allocate(self, nbytes: int, stream: object, limit_bytes: int) -> Block:
         nbytes = _rounded(nbytes, 512)

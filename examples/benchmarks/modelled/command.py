@@ -15,7 +15,8 @@ from functools import partial
 from unittest import mock
 
 from examples.benchmarks.cli import make_parser, print_table, progress
-from examples.benchmarks.measuring import PLAIN, attempt, required
+from examples.benchmarks.measuring import GPU_SETTLING_STEPS, PLAIN, attempt, required
+from examples.benchmarks.modelled import whole_loop
 from examples.benchmarks.modelled.device import GiB, ModelledH100
 from examples.benchmarks.modelled.workloads import WORKLOADS
 from recomputed import BudgetError
@@ -28,8 +29,8 @@ _HEADER = [
     *("Method", "Step ms", "Over plain", "First step ms", "Reserved GiB", "Pinned GiB", "Host ms"),
     *("Host µs a kernel", "Predicted ms", "Steps run again"),
 ]
-# A scheduler plans, and then tries its side stream.
-_SETTLING_STEPS = 12
+_WHOLE_LOOP = "managed"
+_HARDWARE = "A model of an H100. Nothing here has run on a GPU."
 _MOST_RETRIES = 8
 
 
@@ -51,7 +52,7 @@ def _run(device: ModelledH100, workload: Workload, method: Method, rounds: int) 
     device.allocator.peak_reserved_bytes = device.allocator.reserved_bytes
     seconds, host_seconds, retries = [], [], 0
     with method.start(workload) as runner:
-        while len(seconds) < (_SETTLING_STEPS if isinstance(method, Scheduled) else 1) + rounds:
+        while len(seconds) < (GPU_SETTLING_STEPS if isinstance(method, Scheduled) else 1) + rounds:
             start, busy, launches = device.synchronize(), device.host.busy_seconds, device.launches
             try:
                 runner.step()
@@ -129,17 +130,26 @@ def _row(title: str, result: Result | None, plain: Result) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__, rounds=5)
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="can be repeated (default: all)"
+        "--workload",
+        action="append",
+        choices=[*WORKLOADS, _WHOLE_LOOP],
+        help="can be repeated (default: all)",
     )
     args = parser.parse_args(argv)
     has_fitted = True
-    for name in args.workload or WORKLOADS:
+    for name in args.workload or [*WORKLOADS, _WHOLE_LOOP]:
+        if name == _WHOLE_LOOP:
+            rows = required(
+                attempt(name, partial(whole_loop.measure, args.rounds, args.tiny), MALLOC_FOR_TIME), name
+            )
+            print_table("Modelled: the whole loop on an 8B shape", whole_loop.HEADER, rows, _HARDWARE)
+            continue
         results = required(
             attempt(name, partial(_measure, name, args.rounds, args.tiny), MALLOC_FOR_TIME), name
         )
         plain = results[PLAIN]
         assert plain is not None
         rows = [_row(title, result, plain) for title, result in results.items()]
-        print_table(f"Modelled: {name}", _HEADER, rows, "A model of an H100. Nothing here has run on a GPU.")
+        print_table(f"Modelled: {name}", _HEADER, rows, _HARDWARE)
         has_fitted &= all(results.values())
     return 0 if has_fitted else 1

@@ -10,7 +10,7 @@ import collections
 import contextlib
 import statistics
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from unittest import mock
 
@@ -21,6 +21,7 @@ from examples.benchmarks.modelled import kernels
 from examples.benchmarks.modelled.allocator import Block, CachingAllocator
 from examples.benchmarks.modelled.clock import HostClock, TimedStopwatch, TimedStream
 from offload.cuda import CudaDevice
+from offload.torch_private import storage_at
 from recomputed import _compat
 from recomputed._demo.decoder import DecoderSize, build_decoder
 from recomputed._demo.workload import Workload
@@ -33,7 +34,7 @@ CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
 LINK_BYTES_PER_SECOND, PIN_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 25e9, 1e12
 # The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics.
 LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 40e-6, 1e-4
-QUEUE_LENGTH = 1024
+QUEUE_LENGTH, MATMUL_PASSES = 1024, 16
 _CALIBRATION_STEPS = 21
 
 
@@ -42,7 +43,8 @@ class ModelledH100(StandIn):
     bytes_per_second = CudaDevice.bytes_per_second
     with_launch = staticmethod(CudaDevice.with_launch)
 
-    def __init__(self) -> None:
+    def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
+        self._capacity_bytes = capacity_bytes
         self.host = HostClock()
         self._streams: list[TimedStream] = []
         super().__init__()
@@ -52,6 +54,9 @@ class ModelledH100(StandIn):
         self._queued: collections.deque[float] = collections.deque()
         self._blocks: dict[weakref.ref[torch.UntypedStorage], Block] = {}
         self._freed: list[weakref.ref[torch.UntypedStorage]] = []
+        self._slabs: set[int] = set()
+        #: When the link is free again: to the device, and to the host.
+        self._link_free_at = [0.0, 0.0]
         self._is_fusing = False
         self._entries, self._entry_seconds = 0, 0.0
 
@@ -123,8 +128,17 @@ class ModelledH100(StandIn):
                     if not any(tensor is each for each in inputs):
                         self._book(tensor.untyped_storage())
                 if kernel.seconds:
-                    self._queue(kernel.seconds)
+                    self._queue(kernel.seconds + self._seconds_in_place(op, inputs))
             return result
+
+    def _seconds_in_place(self, op: Any, inputs: list[torch.Tensor]) -> float:
+        """What a kernel takes to reach pinned memory. A matmul reads it once for each tile of its result."""
+        if not (self._slabs and traits_of(op).touches_arguments):
+            return 0.0
+        nbytes = sum(
+            kernels.touched_bytes(t) for t in inputs if t.untyped_storage().data_ptr() in self._slabs
+        )
+        return nbytes * (MATMUL_PASSES if "mm" in traits_of(op).name else 1) / LINK_BYTES_PER_SECOND
 
     @contextlib.contextmanager
     def fused(self, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
@@ -157,7 +171,7 @@ class ModelledH100(StandIn):
         self._collect()
         if storage.nbytes():
             block = self.allocator.allocate(
-                storage.nbytes(), self.current_stream(), min([CAPACITY_BYTES, *self.caps])
+                storage.nbytes(), self.current_stream(), min([self._capacity_bytes, *self.caps])
             )
             self._blocks[weakref.ref(storage, self._freed.append)] = block
 
@@ -178,13 +192,16 @@ class ModelledH100(StandIn):
             return storage
 
     def capacity_bytes(self) -> int:
-        return CAPACITY_BYTES
+        return self._capacity_bytes
 
     def used_bytes(self) -> int:
+        return self.used_bytes_for(self._capacity_bytes)
+
+    def used_bytes_for(self, nbytes: int) -> int:
         with self.host:
             self.host.spend(STATISTICS_SECONDS)
             self._collect()
-            return self.allocator.allocated_bytes + self.allocator.stranded_bytes
+            return self.allocator.allocated_bytes + self.allocator.lost_bytes(nbytes)
 
     def stranded_bytes(self) -> int:
         with self.host:
@@ -217,19 +234,39 @@ class ModelledH100(StandIn):
         with self.host:
             self.host.spend(nbytes / PIN_BYTES_PER_SECOND)
             self.pinned_bytes += nbytes
-            return torch.UntypedStorage(nbytes)
+            slab = torch.UntypedStorage(nbytes)
+            self._slabs.add(slab.data_ptr())
+            return slab
 
     def unpin(self, slab: torch.UntypedStorage) -> None:
         with self.host:
             self.host.spend(slab.nbytes() / PIN_BYTES_PER_SECOND / 2)
             self.pinned_bytes -= slab.nbytes()
+            self._slabs.remove(slab.data_ptr())
+
+    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+        return storage_at(slab.data_ptr(), self.torch_device, nbytes)
+
+    def swap(
+        self, exchange: Callable[..., None], one: torch.UntypedStorage, other: torch.UntypedStorage
+    ) -> None:
+        exchange(one, other)
+        with self.host:
+            blocks = [self._blocks.pop(weakref.ref(storage), None) for storage in (one, other)]
+            for storage, block in zip((other, one), blocks, strict=True):
+                if block is not None:
+                    self._blocks[weakref.ref(storage, self._freed.append)] = block
 
     def start_copy(
         self, target: Any, target_offset: int, source: Any, source_offset: int, nbytes: int
     ) -> None:
         with self.host:
             self.host.spend(3 * LAUNCH_SECONDS)
-            self.current_stream().run(kernels.LEAST_SECONDS + nbytes / LINK_BYTES_PER_SECOND)
+            lane, seconds = (
+                target.data_ptr() in self._slabs,
+                kernels.LEAST_SECONDS + nbytes / LINK_BYTES_PER_SECOND,
+            )
+            self._link_free_at[lane] = self.current_stream().run(seconds, self._link_free_at[lane])
 
 
 def _made(leaf: Any, inputs: list[torch.Tensor]) -> Any:

@@ -100,7 +100,9 @@ def _seconds(op: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: lis
         return 0.0
     read = inputs[traits.name in _GATHERS :] if traits.touches_arguments else []
     read = [tensor for tensor in read if tensor is not kwargs.get("out")]
-    seconds = sum(map(touched_bytes, (*read, *outputs))) / BYTES_PER_SECOND
+    # An op on lists returns nothing, and writes them in place.
+    written = [] if outputs else tensors_in([args[index] for index, _ in traits.written if index < len(args)])
+    seconds = sum(map(touched_bytes, (*read, *outputs, *written))) / BYTES_PER_SECOND
     if traits.name == "scatter_":
         seconds = 0
     elif op in _ATTENTION:

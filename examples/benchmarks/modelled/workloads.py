@@ -11,6 +11,7 @@ from recomputed._demo.workload import Workload
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
 _LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32, "vocab_size": 32_000}
+_LLAMA_8B = {**_LLAMA_7B, "intermediate_size": 14_336, "vocab_size": 128_256}
 
 
 def _language_model(tiny: bool, sequences: int, **sizes: int) -> Workload:
@@ -27,6 +28,11 @@ def _language_model(tiny: bool, sequences: int, **sizes: int) -> Workload:
 def build_llama(tiny: bool) -> Workload:
     """The shape of Llama-3.2-1B, on 8 x 2,048 tokens."""
     return _language_model(tiny, 8, num_key_value_heads=8, tie_word_embeddings=True, **_LLAMA_1B)
+
+
+def build_llama_8b(tiny: bool) -> Workload:
+    """The shape of Llama-3.1-8B, on 8 x 2,048 tokens."""
+    return _language_model(tiny, 8, num_key_value_heads=8, **_LLAMA_8B)
 
 
 def build_fused(tiny: bool) -> Workload:

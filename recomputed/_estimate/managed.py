@@ -1,0 +1,52 @@
+"""Works out, from sizes alone, what `manage` would move under each `total`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+
+from recomputed._estimate.result import ManagedCost
+from recomputed._state import optimizers
+from recomputed._state.inventory import Inventory, Managed, bytes_of
+
+# What the manager leaves free, and uses for state that is on its way.
+_MARGIN_RATIO = 1.15
+
+
+def managed_costs(
+    models: Iterable[torch.nn.Module],
+    candidates: Iterable[torch.optim.Optimizer],
+    device: torch.device,
+    idle_bytes: int,
+    step_bytes: int,
+) -> tuple[ManagedCost, ...]:
+    """The process has `idle_bytes` between steps, as it is now, and at least `step_bytes` more in one."""
+    managed = Managed()
+    managed.modules.update(dict.fromkeys(models))
+    weights = set(map(id, managed.weights()))
+    for optimizer in map(optimizers.unwrapped, candidates):
+        if any(id(weight) in weights for group in optimizer.param_groups for weight in group["params"]):
+            managed.optimizers[optimizer] = optimizers.can_split(optimizer)
+    inventory = Inventory(managed, device, lambda address, is_watched: None)
+    inventory.scan()
+    trained_bytes = sum(bytes_of(weight, device) for weight in managed.weights() if weight.requires_grad)
+    sizes = inventory.sizes_to_come()._replace(gradients=trained_bytes)
+    if not inventory.nbytes:
+        return ()
+    rest_bytes, update_bytes = idle_bytes - inventory.nbytes, 0
+    for optimizer, group, weight in managed.trained():
+        nbytes = bytes_of(weight, device)
+        state_bytes = optimizers.least_state_bytes(optimizer, group, nbytes)
+        temporary_bytes = optimizers.temporary_bytes(optimizer, group, weight, nbytes)
+        update_bytes = max(update_bytes, 2 * nbytes + state_bytes + temporary_bytes)
+    working_bytes = max(step_bytes + 2 * inventory.largest_bytes, update_bytes)
+    costs = []
+    for away_bytes in dict.fromkeys(itertools.accumulate(sizes, initial=0)):
+        here_bytes = sum(sizes) - away_bytes
+        away = sizes.beyond(here_bytes)
+        total_bytes = rest_bytes + here_bytes + int(_MARGIN_RATIO * working_bytes)
+        written_bytes = away.optimizer + away.gradients + min(away.weights, trained_bytes)
+        costs.append(ManagedCost(total_bytes, *away, written_bytes))
+    return tuple(costs)
