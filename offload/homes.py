@@ -31,16 +31,16 @@ class Place(enum.Enum):
     ARRIVING = enum.auto()
 
 
-#: A home owns memory that its storage points at, so it lives until that is gone, whoever else lets go.
-occupied: dict[Home, None] = {}
+#: By `id` of the storage. A home owns memory that its storage points at, so it lives until that is gone.
+occupied: dict[int, Home] = {}
 
 
 class Home(ABC):
     def __init__(self, homes: Homes, storage: torch.UntypedStorage) -> None:
         self.homes, self.nbytes = homes, storage.nbytes()
+        self.place, self._key = Place.HERE, id(storage)
         self.storage = weakref.ref(storage, self._on_death)
-        self.place = Place.HERE
-        occupied[self] = homes.all[self] = None
+        homes.all[self], occupied[self._key] = None, self
         homes.used_bytes += self.nbytes
 
     @abstractmethod
@@ -76,7 +76,8 @@ class Home(ABC):
             self._move_to(Place.HERE)
             self.homes.used_bytes -= self.nbytes
             self._vacate()
-            del occupied[self]
+        if occupied.get(self._key) is self:
+            del occupied[self._key]
 
     def _on_death(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing() and self.homes.pid == os.getpid():
@@ -119,9 +120,14 @@ class Homes(ABC):
         if space_bytes > self._claimed_bytes:
             raise OffloadError(f"the budget's {self.tier} is used up")
 
-    @abstractmethod
     def take(self, storage: torch.UntypedStorage) -> Home:
-        """Raises `OffloadError` if there is no space, with the storage untouched."""
+        """Raises `OffloadError` if there is no space, with the storage whole."""
+        if (earlier := occupied.get(id(storage))) is not None:
+            earlier.close()
+        return self._new_home(storage)
+
+    @abstractmethod
+    def _new_home(self, storage: torch.UntypedStorage) -> Home: ...
 
     def reserve(self, space_bytes: int) -> None:  # noqa: B027
         """Have the system commit that much now, if others could take it later. Raises `OffloadError`."""

@@ -34,6 +34,7 @@ from offload.torch_private import storage_at
 
 # The system reads no more than about this much ahead for one request.
 _READ_AHEAD_BYTES = 512 << 10
+_OWNERS = "_offload_owners"
 
 
 class MappedHomes(Homes):
@@ -52,7 +53,7 @@ class MappedHomes(Homes):
     def space_bytes(self) -> int:
         return self._file_bytes
 
-    def take(self, storage: torch.UntypedStorage) -> Home:
+    def _new_home(self, storage: torch.UntypedStorage) -> Home:
         while self.vacated:
             self._extents.give_back(*self.vacated.popleft())
         start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
@@ -114,10 +115,14 @@ class MappedHome(Home):
         self._is_mapped = self._is_read_ahead = False
         #: Whether NumPy or a loaded file may still show this memory when the storage is gone.
         self._is_borrowed = not storage.resizable()
-        self._owner = storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+        self._owner: torch.UntypedStorage | None = None
         super().__init__(homes, storage)
-        # The memory must not go back to malloc with a file behind it, so it becomes the home's to free.
-        homes.swap(storage, self._owner)
+        # The memory must not go back to malloc with a file behind it, as `resize_` would have it. So another
+        # storage comes to own it. The first holds that, so that no interruption can leave it dangling.
+        owner = storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+        vars(storage).setdefault(_OWNERS, []).append(owner)
+        homes.swap(storage, owner)
+        self._owner = owner
 
     def send(self) -> None:
         if self._is_mapped:
@@ -145,15 +150,22 @@ class MappedHome(Home):
             self.homes.fetched_bytes += self.nbytes
             self.homes.device.make_way(self.nbytes)
         if writes and self._is_mapped:
-            self._unmap()
-        elif was_away:
+            # If that fails, the write goes through the mapping.
+            with contextlib.suppress(OffloadError):
+                self._unmap()
+        if was_away and self._is_mapped:
             pages.page_in(*self._range)
 
     def close(self) -> None:
         storage = self.storage()
-        self.use(writes=True)
-        if storage is not None and storage.data_ptr() == self._owner.data_ptr():
-            self.homes.swap(storage, self._owner)
+        self._move_to(Place.HERE)
+        if self._is_mapped:
+            self._unmap()
+        owner, self._owner = self._owner, None
+        if storage is not None and owner is not None:
+            if storage.data_ptr() == owner.data_ptr():
+                self.homes.swap(storage, owner)
+            vars(storage)[_OWNERS].remove(owner)
         self._end()
 
     def stop_writing_through(self) -> None:
@@ -197,11 +209,11 @@ class MappedHome(Home):
             if self._is_mapped:
                 pages.map_zeros(*self._range)
             self.homes.vacated.append((self._offset, self._range[1]))
-        del self._owner
+        self._owner = None
 
 
 def _stop_writing_through_in_child() -> None:
-    for home in list(occupied):
+    for home in list(occupied.values()):
         if isinstance(home, MappedHome):
             home.stop_writing_through()
 

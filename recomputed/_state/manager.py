@@ -85,6 +85,8 @@ class Manager:
         with pager.working() as can_work:
             if can_work:
                 self._scan()
+                pager.take_over()
+                self._scan()
                 self._reserve(self._inventory.sizes_to_come())
                 self._settle()
                 if self._device.used_bytes() > pager.total_bytes:
@@ -143,7 +145,7 @@ class Manager:
             self._inventory.scan()
         pager.count_step()
 
-    def close(self) -> None:
+    def close(self, *, brings_back: bool) -> None:
         pager = self._pager
         with pager.working() as can_work:
             if not can_work:
@@ -153,7 +155,7 @@ class Manager:
             spare_bytes = _CLOSING_SHARE * self._device.capacity_bytes() - self._device.used_bytes()
             for entry in sorted(self._inventory.entries(), key=lambda entry: -entry.kind):
                 spare_bytes -= entry.nbytes * (entry.place is Place.AWAY)
-                if spare_bytes >= 0 or entry.place is Place.HERE:
+                if (spare_bytes >= 0 and brings_back) or entry.place is Place.HERE:
                     pager.bring_back(entry)
             self._inventory.remove(self._inventory.entries())
             self.homes.release_unused()
@@ -254,13 +256,14 @@ class Manager:
                 return bool(entries) and use.is_kernel
             for entry in entries:
                 entry.may_be_busy |= use.is_collective
-            if len(entries) > _MOST_AT_ONCE and not self.homes.copies:
+            is_list = len(entries) > _MOST_AT_ONCE
+            if is_list and not self.homes.copies:
                 # On a CPU such an op mostly calls another for each tensor.
                 self._watcher.set(True)
                 return False
             if self._phase is not Phase.IN_BLOCK:
                 pager.clean()
-            pager.use(entries, list(filter(None, found[:first_count])) if use.writes else ())
+            pager.use(entries, list(filter(None, found[:first_count])) if use.writes else (), is_list=is_list)
             if self._phase is not Phase.IN_BLOCK:
                 # The program's own code is next, and may use them in ways that are not heard of.
                 pager.land()

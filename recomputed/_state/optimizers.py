@@ -31,7 +31,7 @@ _STATE: dict[str, Callable[[_Group], float]] = {
     "torchao.optim.adam._AdamBase": lambda group: 1 / 4,
 }
 _LIBRARIES = (
-    "torch.optim.",
+    "torch.optim",
     "transformers.optimization",
     "bitsandbytes.optim.",
     "torchao.optim.",

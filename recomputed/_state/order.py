@@ -16,7 +16,7 @@ _LONGEST_SKIP = 16
 
 class Order:
     def __init__(self, keys: Sequence[Key] = (), need_bytes: Sequence[int] = ()) -> None:
-        """`need_bytes` is the most that the process needed from each use to the next, apart from the state."""
+        """`need_bytes` is the most that the rest of the process needed from each use to the next."""
         self._keys, self._need_bytes = keys, need_bytes
         self._most_bytes = [*itertools.accumulate(reversed(need_bytes), max)][::-1]
         self._positions: dict[Key, list[int]] = collections.defaultdict(list)

@@ -18,7 +18,7 @@ import torch
 
 from offload import Device, OffloadError
 from offload.device import Accelerator
-from offload.homes import Homes, Place
+from offload.homes import Homes, Place, occupied
 from recomputed import _compat
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
 from recomputed._state.order import Order
@@ -112,7 +112,14 @@ class Pager:
         order.restart()
         self._recent.clear()
 
-    def use(self, entries: Sequence[Entry], written: Collection[Entry] = (), extra_bytes: int = 0) -> None:
+    def use(
+        self,
+        entries: Sequence[Entry],
+        written: Collection[Entry] = (),
+        extra_bytes: int = 0,
+        *,
+        is_list: bool = False,
+    ) -> None:
         """A kernel is about to get these, and to allocate `extra_bytes`."""
         self.homes.note_stream()
         self._clock += 1
@@ -133,16 +140,22 @@ class Pager:
         ahead = self._upcoming()
         away = [entry for entry in entries if entry.place is Place.AWAY]
         free_bytes -= extra_bytes
+        # A list can be read in place, so no weight has to leave for it that would otherwise stay.
+        free_up, spared = self._free_up_anyhow, ahead
+        if is_list:
+            staying = (
+                each for each in self.inventory.entries() if each.kind is Kind.WEIGHT and not each.home
+            )
+            free_up, spared = self._free_up, {**ahead, **dict.fromkeys(staying)}
         # All copies start now, and each fetch waits only for those that make its own room.
         if self.homes.copies:
-            self._send(sum(entry.nbytes for entry in away) - free_bytes - self._leaving_bytes(), ahead)
-        for entry in [None, *away]:
-            nbytes = entry.nbytes if entry else 0
-            free_bytes += self._free_up(nbytes - free_bytes, ahead)
-            free_bytes += self._free_up(nbytes - free_bytes, ())
+            self._send(sum(entry.nbytes for entry in away) - free_bytes - self._leaving_bytes(), spared)
+        free_bytes += free_up(-free_bytes, spared)
+        for entry in away:
+            free_bytes += free_up(entry.nbytes - free_bytes, spared)
             # With no room, a kernel does better to read it in place than to pass the budget.
-            if entry and (not self.homes.copies or (nbytes <= free_bytes and self._fetch(entry))):
-                free_bytes -= nbytes
+            if not self.homes.copies or (entry.nbytes <= free_bytes and self._fetch(entry)):
+                free_bytes -= entry.nbytes
         for entry in entries:
             if entry.home is not None:
                 self._moving.pop(entry, None)
@@ -207,8 +220,11 @@ class Pager:
 
     def shed(self, nbytes: int) -> int:
         """Free that much, as far as that can be done. Return how much."""
-        freed_bytes = self._free_up(nbytes, self._upcoming()) if nbytes > 0 else 0
-        if freed_bytes < nbytes:
+        return self._free_up_anyhow(nbytes, self._upcoming()) if nbytes > 0 else 0
+
+    def _free_up_anyhow(self, nbytes: int, spared: Collection[Entry]) -> int:
+        freed_bytes = self._free_up(nbytes, spared)
+        if freed_bytes < nbytes and spared:
             self.land()
             freed_bytes += self._free_up(nbytes - freed_bytes, ())
         return freed_bytes
@@ -278,7 +294,7 @@ class Pager:
                 entry.home = self.homes.take(storage)
             self._moving[entry], entry.sent_at = None, self._steps
             entry.home.send()
-        except OffloadError as error:
+        except (OffloadError, torch.OutOfMemoryError) as error:
             self.failure = str(error)
         return entry.place is not Place.HERE
 
@@ -300,6 +316,15 @@ class Pager:
                 self.bring_back(entry)
         if not self.homes.all:
             self.homes.release_unused()
+
+    def take_over(self) -> None:
+        """Storages may still live in the homes of an earlier pager. They move here one at a time."""
+        for entry in self.inventory.entries():
+            earlier = occupied.get(id(entry.storage()))
+            if earlier is not None and earlier is not entry.home:
+                self.shed(entry.nbytes - self.free_bytes)
+                with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
+                    earlier.close()
 
     def bring_back(self, entry: Entry) -> None:
         """For good, if there is room."""

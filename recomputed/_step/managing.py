@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 
 import torch
@@ -19,6 +20,7 @@ class Managing:
         self._managed = Managed()
         self._hooks = Hooks(self._managed)
         self._runtime: Runtime | None = None
+        _all.add(self)
 
     def add(self, given: Iterable[object], runtime_for: Callable[[torch.device], Runtime | None]) -> None:
         """After an error, what was managed before still is, and nothing else."""
@@ -35,6 +37,7 @@ class Managing:
             if runtime is None:
                 what = "no parameters" if device is None else f"parameters on {device}"
                 raise ValueError(f"manage() was given {what}. Pass a model that is on the CPU or on CUDA.")
+            self._displace_others()
             self._attach(runtime)
             assert runtime.state is not None
             runtime.state.take_stock()
@@ -49,6 +52,18 @@ class Managing:
         if runtime is self._runtime:
             self._hooks.renew()
 
+    def _displace_others(self) -> None:
+        """Two pagers would move one storage under each other, so the later call wins, as in a notebook."""
+        weights = set(map(id, self._managed.weights()))
+        for other in list(_all):
+            if other is not self and any(id(weight) in weights for weight in other._managed.weights()):
+                other._managed.modules.clear()
+                other._managed.optimizers.clear()
+                other._hooks.remove()
+                runtime, other._runtime, other._hooks = other._runtime, None, Hooks(other._managed)
+                if runtime is not None:
+                    runtime.stop_managing(brings_back=False)
+
     def _attach(self, runtime: Runtime) -> None:
         if runtime is not self._runtime:
             if self._runtime is not None:
@@ -57,6 +72,9 @@ class Managing:
 
     def close(self) -> None:
         self._hooks.remove()
+
+
+_all: weakref.WeakSet[Managing] = weakref.WeakSet()
 
 
 def _flatten(given: Iterable[object]) -> list[torch.nn.Module | Optimizer]:

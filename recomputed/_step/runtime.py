@@ -96,12 +96,12 @@ class Runtime:
         self._limit.monitor.state, self.peaks.is_managed = self.state.sharing, True
         return self.state
 
-    def stop_managing(self) -> None:
+    def stop_managing(self, *, brings_back: bool = True) -> None:
         state, self.state = self.state, None
         if state is not None and self._limit.monitor is not None:
             self._limit.monitor.state = FixedState()
             self._limit.share_with_state(None)
-            state.close()
+            state.close(brings_back=brings_back)
 
     def _new_ledger(self) -> Ledger:
         table = Table(self.device, self.store, side_stream=self.may_use_side_stream)

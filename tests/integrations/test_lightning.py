@@ -4,6 +4,8 @@ import signal
 import pytest
 import torch
 
+from recomputed import RecomputeScheduler
+from tests.managed.loops import on_disk, starving
 from tests.models import Decoder
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
@@ -225,3 +227,17 @@ def test_the_tuners_batch_sizes_meet_the_budget(tmp_path, monkeypatch):
     trainer.fit(module)
     assert scheduler.report().recomputed_bytes > 0
     assert_no_step_is_open()
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [(Automatic, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}), (Manual, {"batches": 2})],
+)
+def test_with_manage_the_weights_are_the_same(fit, module, options, monkeypatch):
+    monkeypatch.setattr("recomputed._state.inventory.LEAST_BYTES", 8192)
+    expected, _ = fit(module(), **options)
+    with starving():
+        weights, log = fit(module(), RecomputeCallback(RecomputeScheduler(on_disk()), manage=True), **options)
+    assert_identical(weights, expected)
+    for kind in ("weight", "gradient", "optimizer"):
+        assert log.series(f"recomputed/offloaded_{kind}_bytes")[-1] > 0

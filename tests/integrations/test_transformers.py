@@ -9,6 +9,7 @@ import torch
 
 import recomputed
 from tests.hazards.ways import no_cycle_collector
+from tests.managed.loops import on_disk, starving
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
 transformers = pytest.importorskip("transformers")
@@ -219,3 +220,18 @@ def test_regions_do_not_make_a_model_refer_to_itself():
     with no_cycle_collector():
         del model
         assert alive() is None
+
+
+def test_with_manage_training_and_resuming_give_the_same_weights(make_trainer, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("recomputed._state.inventory.LEAST_BYTES", 8192)
+    options = {"max_steps": 4, "gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    expected = train(make_trainer(**options))
+    with starving():
+        for resuming in ({}, {"resume_from_checkpoint": str(tmp_path / "checkpoint-2")}):
+            trainer = make_trainer(**options, save_strategy="steps", save_steps=2)
+            attach(trainer, recomputed.RecomputeScheduler(on_disk()), manage=True)
+            assert_identical(train(trainer, **resuming), expected)
+            for kind in ("weight", "gradient", "optimizer"):
+                assert logged(trainer, f"recomputed/offloaded_{kind}_bytes")[-1] > 0
+    with pytest.raises(TypeError, match="True or False"):
+        attach(trainer, scheduler_with(), manage="yes")

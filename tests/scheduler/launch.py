@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 
-def run(*arguments, module="jobs", **options):
+def run(*arguments, module="tests.scheduler.jobs", **options):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
-    command = [sys.executable, "-m", f"tests.scheduler.{module}", *map(str, arguments)]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, **options)
 

@@ -13,7 +13,7 @@ from tests.support import MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-result_of = functools.partial(launch.result_of, module="total_jobs")
+result_of = functools.partial(launch.result_of, module="tests.scheduler.total_jobs")
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_what_a_replay_or_a_read_allocates_stays_under_total(pool, disk):
 
 def test_without_the_pool_a_step_that_passes_total_says_so(monkeypatch):
     monkeypatch.setenv("RECOMPUTED_NATIVE", "0")
-    finished = launch.run("around_the_logits", module="total_jobs")
+    finished = launch.run("around_the_logits", module="tests.scheduler.total_jobs")
     assert finished.returncode == 0
     assert re.search(r"The process reached .* during a step", finished.stderr)
 

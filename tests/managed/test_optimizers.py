@@ -1,0 +1,209 @@
+"""The user's own optimizer does the arithmetic, in parts, and everyone else sees one step."""
+
+import functools
+import signal
+
+import pytest
+import torch
+from torch import optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from recomputed import RecomputeScheduler
+from tests.managed.loops import WEIGHT_BYTES, Net, adamw, is_in_a_file, on_disk, start
+from tests.support import assert_identical
+
+pytestmark = pytest.mark.usefixtures("starved")
+
+
+def imported(module, name, **options):
+    return lambda parameters: getattr(pytest.importorskip(module), name)(parameters, **options)
+
+
+def in_groups(parameters):
+    return optim.AdamW(
+        [{"params": parameters[:4], "lr": 0.1}, {"params": parameters[4:], "weight_decay": 0.5}]
+    )
+
+
+def with_an_override(parameters):
+    """bitsandbytes finds it by the parameter's position."""
+    optimizer = imported("bitsandbytes.optim", "AdamW8bit")(parameters)
+    optimizer.mng = type(optimizer.mng).__new__(type(optimizer.mng))
+    optimizer.mng.initialize()
+    optimizer.mng.index2config[0, 3] = {"lr": 0.5}
+    return optimizer
+
+
+class Renamed(optim.AdamW):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.02)
+
+
+_BY_LIST = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+OPTIMIZERS = {
+    **{name: getattr(optim, name) for name in (*_BY_LIST, "AdamW", "Muon")},
+    **{f"{name}, foreach": functools.partial(getattr(optim, name), foreach=True) for name in _BY_LIST},
+    "AdamW, foreach": functools.partial(optim.AdamW, foreach=True, amsgrad=True),
+    "AdamW, fused": functools.partial(optim.AdamW, fused=True),
+    "Adagrad, fused": functools.partial(optim.Adagrad, fused=True),
+    "SGD, fused": functools.partial(optim.SGD, momentum=0.9, fused=True),
+    "SGD, which writes gradients": functools.partial(optim.SGD, momentum=0.9, nesterov=True, foreach=True),
+    "groups": in_groups,
+    "a subclass": Renamed,
+    "8-bit": imported("bitsandbytes.optim", "AdamW8bit"),
+    "8-bit with an override": with_an_override,
+    "Adafactor of transformers": imported("transformers.optimization", "Adafactor"),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_weights_and_the_state_are_the_plain_loops(name):
+    outcomes = []
+    for budget in (None, on_disk()):
+        loop = start(budget, OPTIMIZERS[name], functools.partial(Net, 4))
+        loop.step(3)
+        outcomes.append(loop.outcome())
+    assert_identical(*outcomes)
+    assert all(map(is_in_a_file, loop.model.parameters()))
+    state = [
+        each for state in loop.optimizer.state.values() for each in state.values() if torch.is_tensor(each)
+    ]
+    assert all(is_in_a_file(tensor) for tensor in state if tensor.nbytes >= WEIGHT_BYTES)
+
+
+def test_the_step_runs_in_parts(monkeypatch):
+    counts, fused = [], torch._fused_adamw_
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda w, *a, **k: (counts.append(len(w)), fused(w, *a, **k)))
+    start(on_disk(), functools.partial(adamw, fused=True)).step()
+    assert counts == [1] * 10
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_hooks_and_lr_schedulers_see_one_step_whenever_they_were_added(when):
+    def run(is_managed):
+        loop, calls = start(), []
+        optimizer, weight = loop.optimizer, loop.model.layers[-1].weight
+
+        def note(name, given, args, kwargs):
+            calls.append(
+                (name, given is optimizer, len(given.param_groups[0]["params"]), weight.sum().item())
+            )
+
+        def manage(now):
+            if is_managed and now == when:
+                loop.block = RecomputeScheduler(on_disk())
+                loop.block.manage(loop.model, optimizer)
+
+        manage("before")
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.register_step_pre_hook(functools.partial(note, "pre"))
+        optimizer.register_step_post_hook(functools.partial(note, "post"))
+        manage("after")
+        with register_optimizer_step_post_hook(functools.partial(note, "global")):
+            for _ in range(3):
+                loop.step()
+                schedule.step()
+        assert is_in_a_file(optimizer.state[weight]["exp_avg"]) == is_managed
+        return calls, loop.outcome()
+
+    (calls, outcome), (expected_calls, expected) = run(True), run(False)
+    assert calls == expected_calls and len(calls) == 9
+    assert_identical(outcome, expected)
+
+
+@pytest.mark.parametrize("is_inside", [False, True], ids=["block in the closure", "step in the block"])
+def test_a_closure_runs_once_and_its_loss_is_returned(is_inside):
+    def run(budget):
+        loop, losses = start(budget), []
+        for _ in range(6):
+            loop.optimizer.zero_grad()
+            if is_inside:
+                with loop.block:
+                    losses.append(loop.optimizer.step(closure=loop.backward))
+            else:
+                losses.append(loop.optimizer.step(loop.backward))
+        return losses, loop.outcome()
+
+    assert_identical(run(on_disk()), run(None))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_grad_scaler_skips_the_same_steps(fused):
+    def run(budget):
+        loop, scaler = start(budget, functools.partial(adamw, fused=fused)), torch.amp.GradScaler("cpu")
+        for index in range(4):
+            with loop.block:
+                scaler.scale(loop.model()).backward()
+            if index == 2:
+                loop.model.layers[5].weight.grad[7, 7] = torch.inf
+            scaler.step(loop.optimizer)
+            scaler.update()
+            loop.optimizer.zero_grad()
+        assert scaler.get_scale() == 2**15
+        return loop.outcome()
+
+    assert_identical(run(on_disk()), run(None))
+
+
+class Normalized(optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1e-3)
+        super().step()
+
+
+class WithItsOwnGroups(optim.AdamW):
+    def _init_group(self, group, *lists):
+        group["lr"] = 0.1 / len(group["params"])
+        return super()._init_group(group, *lists)
+
+
+@pytest.mark.parametrize("kind", [functools.partial(optim.LBFGS, max_iter=2), Normalized, WithItsOwnGroups])
+def test_an_optimizer_that_may_couple_its_parameters_is_named_and_left_resident(kind):
+    def run(loop):
+        for _ in range(2):
+            if isinstance(loop.optimizer, optim.LBFGS):
+                loop.optimizer.step(lambda: (loop.optimizer.zero_grad(), loop.backward())[1])
+            else:
+                loop.step()
+        return dict(loop.model.state_dict())
+
+    def make(parameters):
+        return kind([weight for weight in parameters if weight.requires_grad])
+
+    with pytest.warns(UserWarning, match=f"{getattr(kind, 'func', kind).__name__} is not known"):
+        loop = start(on_disk(), make)
+    assert all(is_in_a_file(weight) != weight.requires_grad for weight in loop.model.parameters())
+    assert_identical(run(loop), run(start(None, make)))
+    assert not any(is_in_a_file(weight) for weight in loop.model.parameters() if weight.requires_grad)
+
+
+def test_several_models_and_optimizers_in_several_calls():
+    def run(is_managed):
+        first, second = start(), start(make_optimizer=optim.Muon)
+        if is_managed:
+            first.block = second.block = RecomputeScheduler(on_disk())
+            first.block.manage([first.model, second.model], first.optimizer)
+            first.block.manage(second.optimizer, first.optimizer)
+        for _ in range(2):
+            first.step(), second.step()
+        assert is_in_a_file(second.optimizer.state[second.model.head.weight]["momentum_buffer"]) == is_managed
+        return first.outcome(), second.outcome()
+
+    assert_identical(run(True), run(False))
+
+
+def test_ctrl_c_waits_for_the_whole_update(monkeypatch):
+    expected = start()
+    expected.step(2)
+    loop = start(on_disk())
+    loop.step()
+    loop.backward()
+    torch.nn.utils.clip_grad_norm_(loop.model.parameters(), 0.01, foreach=True)
+    sqrt = torch.Tensor.sqrt
+    monkeypatch.setattr(
+        torch.Tensor, "sqrt", lambda self: (signal.raise_signal(signal.SIGINT), sqrt(self))[1]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        loop.optimizer.step()
+    assert_identical(loop.model.state_dict(), expected.model.state_dict())
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

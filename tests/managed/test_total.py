@@ -1,0 +1,47 @@
+"""`total` covers the whole loop, and state moves only as far as it must. The jobs are in `jobs.py`."""
+
+import functools
+import sys
+
+import pytest
+
+from recomputed._native import build
+from tests.scheduler import launch
+from tests.support import MiB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or build.load() is None, reason="needs the pool")
+
+result_of = functools.partial(launch.result_of, module="tests.managed.jobs")
+
+
+def test_the_peak_holds_and_optimizer_state_goes_first_then_gradients_then_weights():
+    headrooms = 400, 130, 50, -16
+    plain, *managed = result_of("under", "plain", *headrooms)
+    assert {outcome["weights"] for outcome in managed} == {plain["weights"]}
+    assert plain["peak"] > 3 * 63
+    for mib, outcome in zip(headrooms, managed, strict=True):
+        assert outcome["after manage"] <= outcome["peak"] <= mib
+    moved = [[nbytes > 0 for nbytes in outcome["offloaded"]] for outcome in managed]
+    assert moved == [[False, False, False], [True, False, False], [True, True, False], [True, True, True]]
+    assert managed[0]["written"] == 0 and managed[1]["offloaded"][0] < 2 * 63
+
+
+def test_a_loop_that_cannot_fit_is_refused_before_anything_moves():
+    (no_tier, small, full), is_whole = result_of("refused")
+    assert "126 MiB for optimizer state" in no_tier and 'add disk="' in no_tier
+    assert 'only 16 MiB of their tier: raise it to disk="' in small
+    assert "File too large" in full and "disk_dir" in full
+    assert is_whole
+
+
+def test_each_total_of_the_estimate_fits_and_moves_no_more_than_it_says():
+    text, outcomes = result_of("estimated")
+    assert "With manage()" in text and "written each step" in text
+    assert [expected for expected, _ in outcomes][::-1] == [
+        [0, 0, 0],
+        [126 * MiB, 0, 0],
+        [126 * MiB, 63 * MiB, 0],
+        [126 * MiB, 63 * MiB, 64 * MiB],
+    ]
+    for expected, actual in outcomes:
+        assert all(a <= e for a, e in zip(actual, expected, strict=True))
