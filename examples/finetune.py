@@ -1,8 +1,10 @@
 """Fine-tune a Hugging Face language model on a text file, under a memory budget.
 
-The model is not edited, and the loop gains one line: `with scheduler:`. Needs `recomputed[transformers]`.
+All weights are trained. The model is not edited, and the loop gains two lines: `scheduler.manage(...)` and
+`with scheduler:`. Needs `recomputed[transformers]`.
 
     python examples/finetune.py
+    python examples/finetune.py --checkpointing    # no scheduler: the same weights, in twice the memory
     python examples/finetune.py --text notes.txt --budget 4GiB --output tuned
 """
 
@@ -11,7 +13,10 @@ from __future__ import annotations
 import argparse
 import codecs
 import contextlib
+import ctypes
+import hashlib
 import math
+import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -23,8 +28,8 @@ import torch
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_ACTIVATIONS = "256MiB"
-DEFAULT_CPU_DISK = "2GiB"
+BUDGET_FOR_DEFAULT_MODEL = "1350MiB"
+DEFAULT_CPU_DISK = "80%"
 
 DEFAULT_TEXT = """\
 The ferry at Marrow Sound carries forty crates and not one more. Its keeper, Ilse Varga, has never asked for
@@ -67,18 +72,42 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
     windows = tokens.unfold(0, args.length, 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, fused=True)
     model.train()
-    with contextlib.closing(RecomputeScheduler(budget)) as scheduler:
-        for step in range(1, args.steps + 1):
-            start = time.perf_counter()
-            batch = windows[torch.randint(len(windows), (args.batch_size,))].to(args.device)
-            with scheduler:
-                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-                loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            progress = f"step {step}/{args.steps}  loss {loss.item():.4f}"
-            print(f"{progress}  {time.perf_counter() - start:.1f} s", flush=True)
+    scheduler = None if args.checkpointing else RecomputeScheduler(budget)
+    if scheduler is None:
+        # Newer versions of transformers have the first name, and warn of the second.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    elif budget.total is not None:
+        scheduler.manage(model, optimizer)
+    for step in range(1, args.steps + 1):
+        start = time.perf_counter()
+        batch = windows[torch.randint(len(windows), (args.batch_size,))].to(args.device)
+        with scheduler or contextlib.nullcontext():
+            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        progress = f"step {step}/{args.steps}  loss {loss.item():.4f}"
+        print(f"{progress}  {time.perf_counter() - start:.1f} s", flush=True)
+    if scheduler is not None:
         print(f"\n{scheduler.report()}")
+    print(f"\nweights {digest_of(model)}, peak memory {peak_bytes(args.device) / 2**20:,.0f} MiB")
+
+
+def digest_of(model: Any) -> str:
+    """A hash of every bit of every weight."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        on_host = weight.detach().cpu().contiguous()
+        digest.update((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
+    return digest.hexdigest()[:16]
+
+
+def peak_bytes(device: torch.device) -> int:
+    """As the allocator or the system has it, since the process began."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def finetune(args: argparse.Namespace) -> None:
@@ -105,14 +134,14 @@ def finetune(args: argparse.Namespace) -> None:
 
 
 def make_budget(args: argparse.Namespace) -> MemoryBudget:
-    activations, disk = args.activations, args.disk
-    if activations is None and args.budget is None:
-        activations = DEFAULT_ACTIVATIONS
+    total, activations, disk = args.budget, args.activations, args.disk
+    if total is None and activations is None and args.model == DEFAULT_MODEL:
+        total = BUDGET_FOR_DEFAULT_MODEL
     if disk is None:
         # A GPU offloads to host memory. A CPU has only the disk below it.
         disk = DEFAULT_CPU_DISK if args.device.type == "cpu" else 0
     try:
-        return MemoryBudget(total=args.budget, activations=activations, disk=disk, disk_dir=args.disk_dir)
+        return MemoryBudget(total=total, activations=activations, disk=disk, disk_dir=args.disk_dir)
     except ValueError as error:
         raise InputError(str(error)) from error
 
@@ -195,18 +224,23 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", type=usable_device, default=device, help=f"cpu, cuda or cuda:N {default}")
 
     add = parser.add_argument_group("memory, in sizes such as 512MiB, 8GB or 80%").add_argument
-    add("--budget", metavar="SIZE", help="for the whole process on the device, weights included")
     add(
-        "--activations",
+        "--budget",
         metavar="SIZE",
-        help=f"for activations (default: {DEFAULT_ACTIVATIONS} if no --budget)",
+        help=f"for the whole process on the device (default: {BUDGET_FOR_DEFAULT_MODEL}; 90%% with --model)",
     )
+    add("--activations", metavar="SIZE", help="for activations. With no --budget, nothing else is moved")
     add(
         "--disk",
         metavar="SIZE",
-        help=f"for the spill file; 0 for none (default: {DEFAULT_CPU_DISK} on a CPU)",
+        help=f"for the disk; 0 for none (default: {DEFAULT_CPU_DISK}% of the free space, on a CPU)",
     )
-    add("--disk-dir", metavar="DIR", help="where to put the spill file")
+    add("--disk-dir", metavar="DIR", help="where to put the files")
+    add(
+        "--checkpointing",
+        action="store_true",
+        help="for comparison: checkpoint each layer, with no scheduler",
+    )
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=above(0, int), default=8, help=f"optimizer steps {default}")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from examples import finetune
+from tests.managed.loops import starving
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -50,6 +51,15 @@ def test_a_tight_budget_trains_the_same_weights_as_a_roomy_one(run, tmp_path):
         assert losses[-1] < losses[0]
         weights.append(finetune.load_model(str(output))[1].state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_managed_loop_trains_the_same_weights_as_checkpointing(run, monkeypatch):
+    monkeypatch.setattr("recomputed._state.inventory.LEAST_BYTES", 8192)
+    with starving():
+        outs = [run(*argv)[1] for argv in (["--budget", "100%"], ["--checkpointing"], ["--steps", 2])]
+    managed, checkpointed, shorter = (re.search(r"weights (\w+), peak memory", out)[1] for out in outs)
+    assert managed == checkpointed != shorter
+    assert outs[0].count("in a tier") == 3
 
 
 def test_a_text_shorter_than_a_sequence_is_used_whole(run, tmp_path):

@@ -28,13 +28,11 @@ _STATE: dict[str, Callable[[_Group], float]] = {
     "torch.optim.sparse_adam.SparseAdam": lambda group: 2,
     "transformers.optimization.Adafactor": lambda group: group["beta1"] is not None,
     "bitsandbytes.optim.optimizer.Optimizer8bit": lambda group: 1 / 4,
-    "torchao.optim.adam._AdamBase": lambda group: 1 / 4,
 }
 _LIBRARIES = (
     "torch.optim",
     "transformers.optimization",
     "bitsandbytes.optim.",
-    "torchao.optim.",
     "builtins",
 )
 # Beside its state, a step holds about this many copies of what it updates. A quantized one works in fp32.

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -120,7 +121,7 @@ class Pager:
         *,
         is_list: bool = False,
     ) -> None:
-        """A kernel is about to get these, and to allocate `extra_bytes`."""
+        """A kernel is about to get these, and to allocate `extra_bytes`. No weight leaves for a list."""
         self.homes.note_stream()
         self._clock += 1
         self._recent.append(entries)
@@ -140,19 +141,13 @@ class Pager:
         ahead = self._upcoming()
         away = [entry for entry in entries if entry.place is Place.AWAY]
         free_bytes -= extra_bytes
-        # A list can be read in place, so no weight has to leave for it that would otherwise stay.
-        free_up, spared = self._free_up_anyhow, ahead
-        if is_list:
-            staying = (
-                each for each in self.inventory.entries() if each.kind is Kind.WEIGHT and not each.home
-            )
-            free_up, spared = self._free_up, {**ahead, **dict.fromkeys(staying)}
-        # All copies start now, and each fetch waits only for those that make its own room.
         if self.homes.copies:
-            self._send(sum(entry.nbytes for entry in away) - free_bytes - self._leaving_bytes(), spared)
-        free_bytes += free_up(-free_bytes, spared)
+            # All copies start now, and each fetch waits only for those that make its own room.
+            self._send_ahead(sum(entry.nbytes for entry in away) - free_bytes, ahead)
+        free_up = functools.partial(self._free_up, takes_weights=False) if is_list else self._free_up_anyhow
+        free_bytes += free_up(-free_bytes, ahead)
         for entry in away:
-            free_bytes += free_up(entry.nbytes - free_bytes, spared)
+            free_bytes += free_up(entry.nbytes - free_bytes, ahead)
             # With no room, a kernel does better to read it in place than to pass the budget.
             if not self.homes.copies or (entry.nbytes <= free_bytes and self._fetch(entry)):
                 free_bytes -= entry.nbytes
@@ -198,16 +193,19 @@ class Pager:
             if not self.homes.copies:
                 entry.home.fetch()
                 continue
-            free_bytes += self._free_up(entry.nbytes - free_bytes, ahead)
+            free_bytes += self._free_up(
+                entry.nbytes - free_bytes, ahead, takes_weights=self.weights_have_to_leave
+            )
             if entry.nbytes > free_bytes or not self._fetch(entry):
                 break
             free_bytes -= entry.nbytes
         if self.homes.copies:
             # A copy that starts only when its room is needed holds the kernels up.
-            self._send(self.ahead_bytes + growth_bytes - free_bytes - self._leaving_bytes(), ahead)
+            self._send_ahead(self.ahead_bytes + growth_bytes - free_bytes, ahead)
 
-    def _leaving_bytes(self) -> int:
-        return sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
+    def _send_ahead(self, nbytes: int, spared: Collection[Entry]) -> None:
+        leaving_bytes = sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
+        self._send(nbytes - leaving_bytes, spared, takes_weights=self.weights_have_to_leave)
 
     def _fetch(self, entry: Entry) -> bool:
         assert entry.home is not None
@@ -248,11 +246,13 @@ class Pager:
             entry.home.land()
         del self._moving[entry]
 
-    def _free_up(self, nbytes: int, spared: Collection[Entry]) -> int:
+    def _free_up(self, nbytes: int, spared: Collection[Entry], *, takes_weights: bool = True) -> int:
         if nbytes <= 0:
             return 0
         leaving = [entry for entry in self._moving if entry.place is Place.LEAVING]
-        leaving += self._send(nbytes - sum(entry.nbytes for entry in leaving), spared)
+        leaving += self._send(
+            nbytes - sum(entry.nbytes for entry in leaving), spared, takes_weights=takes_weights
+        )
         freed_bytes = 0
         for entry in leaving:
             if freed_bytes < nbytes:
@@ -260,8 +260,8 @@ class Pager:
                 freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
         return freed_bytes
 
-    def _send(self, nbytes: int, spared: Collection[Entry]) -> list[Entry]:
-        """Start moving that much away."""
+    def _send(self, nbytes: int, spared: Collection[Entry], *, takes_weights: bool) -> list[Entry]:
+        """Start moving that much away. `takes_weights` is whether a weight that has no home may get one."""
         if nbytes <= 0:
             return []
         kept = {*spared, *(entry for use in self._recent for entry in use)}
@@ -271,7 +271,8 @@ class Pager:
         here.sort(key=self._turn_to_leave)
         sent = []
         for entry in here:
-            if nbytes > 0 and self.is_idle(entry) and self._send_one(entry):
+            may_go = takes_weights or entry.kind is not Kind.WEIGHT or entry.home is not None
+            if nbytes > 0 and may_go and self.is_idle(entry) and self._send_one(entry):
                 sent.append(entry)
                 nbytes -= entry.nbytes
         return sent
