@@ -36,12 +36,20 @@ occupied: dict[int, Home] = {}
 
 
 class Home(ABC):
+    #: Whether its storage is one that a program keeps from step to step, and does not make anew.
+    is_lasting = False
+
     def __init__(self, homes: Homes, storage: torch.UntypedStorage) -> None:
         self.homes, self.nbytes = homes, storage.nbytes()
         self.place, self._key = Place.HERE, id(storage)
         self.storage = weakref.ref(storage, self._on_death)
         homes.all[self], occupied[self._key] = None, self
         homes.used_bytes += self.nbytes
+
+    @property
+    def is_open(self) -> bool:
+        """Nothing but `close` may be called once it is not. Other homes close it to take its storage."""
+        return self in self.homes.all
 
     @abstractmethod
     def send(self) -> None:
@@ -71,7 +79,7 @@ class Home(ABC):
         self.place = place
 
     def _end(self) -> None:
-        if self in self.homes.all:
+        if self.is_open:
             del self.homes.all[self]
             self._move_to(Place.HERE)
             self.homes.used_bytes -= self.nbytes
@@ -85,7 +93,7 @@ class Home(ABC):
 
 
 class Homes(ABC):
-    """One device's. Calls may come from any thread, one at a time."""
+    """One device's. Calls may come from any thread, but to all the homes of a process one at a time."""
 
     #: Whether a storage has to be copied to take room on the device. If not, any read of it does that.
     copies: bool

@@ -188,10 +188,10 @@ class MappedHome(Home):
 
     @contextlib.contextmanager
     def _mapped_if_interrupted(self) -> Iterator[None]:
-        """After Ctrl-C nobody knows which pages are there. The file has the same bytes, so it is safe."""
+        """A signal's handler can raise anywhere. The file has the same bytes, so it is the safe choice."""
         try:
             yield
-        except KeyboardInterrupt:
+        except BaseException:
             self._map()
             raise
 
@@ -203,10 +203,13 @@ class MappedHome(Home):
             done += moved
 
     def _vacate(self) -> None:
-        if self._is_mapped and self._is_borrowed:
+        if self._is_mapped and self._is_borrowed and self.is_lasting:
+            # A whole model may be dying, for which there is no room. It keeps its part of the file instead.
             self.stop_writing_through()
         else:
-            if self._is_mapped:
+            if self._is_mapped and self._is_borrowed:
+                self._unmap()
+            elif self._is_mapped:
                 pages.map_zeros(*self._range)
             self.homes.vacated.append((self._offset, self._range[1]))
         self._owner = None

@@ -61,10 +61,10 @@ def map_filled(address: int, nbytes: int, fill: Callable[[int], None]) -> None:
         _hint(start, nbytes, mmap.MADV_HUGEPAGE)
         _hint(start, nbytes, _MADV_POPULATE_WRITE)
         fill(start)
-        _call("mremap", start, nbytes, nbytes, _MREMAP_TO_FIXED, address)
-    except OSError:  # After Ctrl-C the pages may have moved already, and their old place be someone else's.
+    except BaseException:
         _call("munmap", start, nbytes)
         raise
+    _call("mremap", start, nbytes, nbytes, _MREMAP_TO_FIXED, address)
 
 
 def page_in(address: int, nbytes: int) -> None:

@@ -20,7 +20,8 @@ _OUTSIDE = (
 )
 _MANAGED = (
     "manage() could not make room for what that code allocates or reads at once. Raise total to {peak}, give "
-    "the budget a larger tier, or have that code use less: an optimizer takes the least with fused=True."
+    "the budget a larger tier, or have that code use less: an optimizer takes the least with fused=True, and "
+    "torch.load with mmap=True."
 )
 _INSIDE = (
     "The scheduler could not see that allocation coming, as happens with memory that is not a tensor's, in a "

@@ -35,12 +35,10 @@ def managed_costs(
     sizes = inventory.sizes_to_come()._replace(gradients=trained_bytes)
     if not inventory.nbytes:
         return ()
-    rest_bytes, update_bytes = idle_bytes - inventory.nbytes, 0
-    for optimizer, group, weight in managed.trained():
-        nbytes = bytes_of(weight, device)
-        state_bytes = optimizers.least_state_bytes(optimizer, group, nbytes)
-        temporary_bytes = optimizers.temporary_bytes(optimizer, group, weight, nbytes)
-        update_bytes = max(update_bytes, 2 * nbytes + state_bytes + temporary_bytes)
+    rest_bytes, update_bytes = (
+        idle_bytes - inventory.nbytes,
+        inventory.largest_update_bytes(with_temporaries=True),
+    )
     working_bytes = max(step_bytes + 2 * inventory.largest_bytes, update_bytes)
     costs = []
     for away_bytes in dict.fromkeys(itertools.accumulate(sizes, initial=0)):

@@ -25,8 +25,7 @@ class Uses {
 
   void watch(uintptr_t storage, bool is_watched) {
     std::lock_guard lock(mutex_);
-    if (is_watched) watched_.insert(storage);
-    else watched_.erase(storage);
+    if (!(watched_[storage] += is_watched ? 1 : -1)) watched_.erase(storage);
   }
 
   // `listener(name, storages, how many of them are in the first argument)` returns whether the ops that this
@@ -59,6 +58,11 @@ class Uses {
     if (covering) is_covered = false;
   }
 
+  static int raise_later(void* error) {
+    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(error))->restore();
+    return -1;
+  }
+
   bool report(const at::RecordFunction& op) {
     std::vector<uintptr_t> found;
     size_t in_first = 0;
@@ -83,15 +87,15 @@ class Uses {
       std::lock_guard lock(mutex_);
       ignored_.insert(op.name());
     } catch (py::error_already_set& error) {
-      // torch would swallow it.
-      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-      else error.discard_as_unraisable("recomputed");
+      // torch would swallow it, and it may be Ctrl-C or a signal handler's `SystemExit`.
+      Py_AddPendingCall(raise_later, new py::error_already_set(error));
     }
     return false;
   }
 
   std::mutex mutex_;
-  ska::flat_hash_set<uintptr_t> watched_;
+  // With how many watch each.
+  ska::flat_hash_map<uintptr_t, int> watched_;
   ska::flat_hash_set<std::string> ignored_;
   py::handle listener_;
   at::CallbackHandle handle_ = 0;

@@ -40,16 +40,23 @@ class Entry:
     nbytes: int
     storage: weakref.ref[torch.UntypedStorage]
     tensor: weakref.ref[torch.Tensor]
-    home: Home | None = None
+    last_home: Home | None = None
     #: The pager's clock at its last use, and the count of optimizer steps when it was last sent away.
     used_at: int = 0
     sent_at: int = 0
     #: Whether a collective may be working on it in the background.
     may_be_busy: bool = False
+    #: Whether a custom Function has got its weight, and so may write it through a pointer in backward.
+    is_exposed: bool = False
+
+    @property
+    def home(self) -> Home | None:
+        home = self.last_home
+        return home if home is not None and home.is_open else None
 
     @property
     def place(self) -> Place:
-        return Place.HERE if self.home is None else self.home.place
+        return Place.HERE if self.last_home is None else self.last_home.place
 
 
 def bytes_of(tensor: torch.Tensor, device: torch.device) -> int:
@@ -98,6 +105,7 @@ class Inventory:
         self.by_key: dict[Key, Entry] = {}
         self.nbytes = self.largest_bytes = 0
         self._managed, self._device, self._watch = managed, device, watch
+        weakref.finalize(self, _unwatch, self.by_address, watch).atexit = False
 
     def entries(self) -> list[Entry]:
         """A copy, since a storage can die at any allocation."""
@@ -142,6 +150,16 @@ class Inventory:
                     optimizer_bytes += optimizers.least_state_bytes(optimizer, group, nbytes)
         return StateBytes(optimizer_bytes, gradient_bytes, weight_bytes)
 
+    def largest_update_bytes(self, *, with_temporaries: bool) -> int:
+        """The most that the step of one parameter touches."""
+        most_bytes = self.largest_bytes
+        for optimizer, group, weight in self._managed.trained():
+            nbytes = bytes_of(weight, self._device) * weight.requires_grad
+            state_bytes = optimizers.least_state_bytes(optimizer, group, nbytes)
+            temporary_bytes = optimizers.temporary_bytes(optimizer, group, weight, nbytes) * with_temporaries
+            most_bytes = max(most_bytes, 2 * nbytes + state_bytes + temporary_bytes)
+        return most_bytes
+
     def remove(self, entries: list[Entry]) -> None:
         for entry in entries:
             if (storage := entry.storage()) is not None:
@@ -171,6 +189,11 @@ class Inventory:
             self.nbytes -= entry.nbytes
             if self.by_key.get(entry.key) is entry:
                 del self.by_key[entry.key]
+
+
+def _unwatch(by_address: dict[int, Entry], watch: Callable[[int, bool], None]) -> None:
+    for address in by_address:
+        watch(address, False)
 
 
 def _on_death(reference: weakref.ref[Inventory], address: int, _: object) -> None:

@@ -207,7 +207,7 @@ class Manager:
         """Claim the tier's space before anything moves, or raise."""
         pager, largest_bytes = self._pager, self._inventory.largest_bytes
         excess_bytes = sum(sizes) - self._room_bytes
-        if excess_bytes > self.homes.capacity_bytes or self._room_bytes < largest_bytes:
+        if excess_bytes > self.homes.capacity_bytes or self._room_bytes < pager.least_bytes:
             raise shortage.error(pager, sizes)
         # Activations can be recomputed, so they get the tier only as far as the state is unlikely to need it.
         likely_bytes = excess_bytes + int(self._room_bytes * _ACTIVATION_SHARE) + largest_bytes
@@ -256,6 +256,8 @@ class Manager:
                 return bool(entries) and use.is_kernel
             for entry in entries:
                 entry.may_be_busy |= use.is_collective
+            if not use.is_kernel:
+                pager.expose_gradients(entries)
             is_list = len(entries) > _MOST_AT_ONCE
             if is_list and not self.homes.copies:
                 # On a CPU such an op mostly calls another for each tensor.

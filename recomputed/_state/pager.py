@@ -8,7 +8,6 @@ and never bytes.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
@@ -24,13 +23,23 @@ from recomputed import _compat
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
 from recomputed._state.order import Order
 
-# What the last two ops were given stays, since their kernels may not have been launched yet.
+# What a thread's last two ops were given stays, since their kernels may be running, or yet to be launched.
 _RECENT_USES = 2
 # A home is given up when its storage has stayed on the device for this many steps.
 _IDLE_STEPS = 3
 _MOST_RECORDED_USES = 200_000
 _CLEAN_BYTES = 2 << 20
 _CACHE_SHARE = 1 / 8
+
+
+class _Shared:
+    #: One for all pagers, since two may meet at one storage.
+    lock = threading.RLock()
+
+
+_shared = _Shared()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_shared, "lock", threading.RLock()))
 
 
 class Pager:
@@ -59,9 +68,10 @@ class Pager:
         #: Whether the plan has too little room for all the weights when backward begins.
         self.weights_have_to_leave = False
         self._clock = self._steps = self._clean_bytes = self._cached_bytes = 0
-        self._recent: collections.deque[Collection[Entry]] = collections.deque(maxlen=_RECENT_USES)
+        #: By thread.
+        self._recent: dict[int, list[Collection[Entry]]] = {}
         self._moving: dict[Entry, None] = {}
-        self._lock, self._is_working = threading.RLock(), False
+        self._is_working = False
 
     @contextlib.contextmanager
     def working(self) -> Iterator[bool]:
@@ -69,7 +79,7 @@ class Pager:
         if self.homes.pid != os.getpid():
             yield False
             return
-        with self._lock:
+        with _shared.lock:
             was_working = self._is_working
             try:
                 self._is_working = True
@@ -95,6 +105,16 @@ class Pager:
         )
 
     @property
+    def least_bytes(self) -> int:
+        """How much of it has to be on the device at once. An accelerator can update a parameter in place."""
+        inventory = self.inventory
+        return (
+            inventory.largest_bytes
+            if self.homes.copies
+            else inventory.largest_update_bytes(with_temporaries=False)
+        )
+
+    @property
     def free_bytes(self) -> int:
         return self.total_bytes - self._taken_bytes()
 
@@ -111,7 +131,7 @@ class Pager:
         self.land()
         self.order, self.keys, self.need_bytes = order, [], []
         order.restart()
-        self._recent.clear()
+        self.let_go()
 
     def use(
         self,
@@ -124,7 +144,8 @@ class Pager:
         """A kernel is about to get these, and to allocate `extra_bytes`. No weight leaves for a list."""
         self.homes.note_stream()
         self._clock += 1
-        self._recent.append(entries)
+        thread = threading.get_ident()
+        self._recent[thread] = [*self._recent.get(thread, ()), entries][-_RECENT_USES:]
         self._see_to_cache()
         free_bytes = self.free_bytes
         need_bytes = self.total_bytes - free_bytes - self.here_bytes
@@ -162,9 +183,19 @@ class Pager:
             self._see_to_cache()
             self.need_bytes[-1] = max(self.need_bytes[-1], nbytes - self.here_bytes)
 
+    def expose_gradients(self, entries: Sequence[Entry]) -> None:
+        """Code that cannot be seen into has got these. Its backward may add to their gradients."""
+        for entry in entries:
+            gradient = self.inventory.by_key.get((Kind.GRADIENT, *entry.key[1:]))
+            if gradient is not None:
+                gradient.is_exposed = True
+                if gradient in self._moving:
+                    self._land(gradient)
+
     def let_go(self) -> None:
-        """The kernels that got the last storages have been launched."""
-        self._recent.clear()
+        """This thread's kernels have been launched, as have those of any thread that Python does not know."""
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        self._recent = {thread: uses for thread, uses in self._recent.items() if thread in others}
 
     def _see_to_cache(self) -> None:
         """Small tensors would be cut from the blocks that logits leave, and keep the rest from anyone."""
@@ -188,7 +219,11 @@ class Pager:
 
     def _look_ahead(self, ahead: Collection[Entry], free_bytes: int, growth_bytes: int) -> None:
         for entry in ahead:
-            if entry.home is None or entry.place is not Place.AWAY:
+            if (
+                entry.home is None
+                or entry.place is not Place.AWAY
+                or (entry.is_exposed and self.homes.copies)
+            ):
                 continue
             if not self.homes.copies:
                 entry.home.fetch()
@@ -205,7 +240,10 @@ class Pager:
 
     def _send_ahead(self, nbytes: int, spared: Collection[Entry]) -> None:
         leaving_bytes = sum(entry.nbytes for entry in self._moving if entry.place is Place.LEAVING)
-        self._send(nbytes - leaving_bytes, spared, takes_weights=self.weights_have_to_leave)
+        for entry in self._send(nbytes - leaving_bytes, spared, takes_weights=self.weights_have_to_leave):
+            # A write that is not heard of would be lost on the way.
+            if entry.is_exposed:
+                self._land(entry)
 
     def _fetch(self, entry: Entry) -> bool:
         assert entry.home is not None
@@ -255,7 +293,7 @@ class Pager:
         )
         freed_bytes = 0
         for entry in leaving:
-            if freed_bytes < nbytes:
+            if freed_bytes < nbytes or entry.is_exposed:
                 self._land(entry)
                 freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
         return freed_bytes
@@ -264,7 +302,7 @@ class Pager:
         """Start moving that much away. `takes_weights` is whether a weight that has no home may get one."""
         if nbytes <= 0:
             return []
-        kept = {*spared, *(entry for use in self._recent for entry in use)}
+        kept = {*spared, *(entry for uses in self._recent.values() for use in uses for entry in use)}
         here = [
             entry for entry in self.inventory.entries() if entry.place is Place.HERE and entry not in kept
         ]
@@ -292,8 +330,10 @@ class Pager:
         try:
             if entry.home is None:
                 self._before_new_home()
-                entry.home = self.homes.take(storage)
+                entry.last_home = self.homes.take(storage)
+                entry.last_home.is_lasting = entry.kind is Kind.WEIGHT
             self._moving[entry], entry.sent_at = None, self._steps
+            assert entry.home is not None
             entry.home.send()
         except (OffloadError, torch.OutOfMemoryError) as error:
             self.failure = str(error)
@@ -332,4 +372,3 @@ class Pager:
         if entry.home is not None:
             with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
                 entry.home.close()
-                entry.home = None

@@ -12,14 +12,16 @@ _RAISE = 1.25
 
 
 def error(pager: Pager, sizes: StateBytes) -> BudgetError:
-    homes, rest_bytes, largest_bytes = pager.homes, pager.rest_bytes, pager.inventory.largest_bytes
+    homes, rest_bytes, least_bytes = pager.homes, pager.rest_bytes, pager.least_bytes
     tier_bytes = homes.used_bytes if pager.failure else homes.capacity_bytes
-    advised = int(_RAISE * max(rest_bytes + max(sum(sizes) - tier_bytes, largest_bytes), pager.total_bytes))
+    advised = int(_RAISE * max(rest_bytes + max(sum(sizes) - tier_bytes, least_bytes), pager.total_bytes))
     optimizer, gradients, weights, rest, total = map(format_bytes, (*sizes, rest_bytes, pager.total_bytes))
     sentences = [
         f"This loop needs {weights} for weights, {gradients} for gradients and {optimizer} for optimizer",
         f"state, and the rest of the process has {rest}, but total={total}.",
-        advice(pager, sum(sizes)) if rest_bytes + largest_bytes < pager.total_bytes else "",
+        advice(pager, sum(sizes))
+        if rest_bytes + least_bytes < pager.total_bytes
+        else f"Its largest parameter needs {format_bytes(least_bytes)} at once.",
         f"With the tiers as they are, try total={format_bytes(advised)}. No weight has been changed.",
     ]
     return BudgetError(" ".join(filter(None, sentences)), advised)

@@ -35,9 +35,10 @@ class Part:
 
 def split(optimizer: Optimizer, device: torch.device, part_bytes: int) -> list[Part]:
     """The parameters that have gradients, in the optimizer's order."""
-    stepped = [
-        (g, weight) for g in optimizer.param_groups for weight in g["params"] if weight.grad is not None
-    ]
+    # One that is listed twice is stepped twice, in the part that has it.
+    stepped = {
+        id(w): (g, w) for g in optimizer.param_groups for w in g["params"] if w.grad is not None
+    }.values()
     has_shards = any(is_sharded(weight) for _, weight in stepped)
     parts: list[Part] = []
     room = 0
@@ -88,19 +89,22 @@ def step_part(optimizer: Optimizer, weights: Collection[torch.Tensor]) -> dict[s
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put Ctrl-C off, so that a checkpoint saved after it does not have half of an update."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Put Ctrl-C and SIGTERM off, so that a checkpoint saved after one does not have half of an update."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    caught: dict[int, Any] = {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(_raise_signals, caught)
+        for number, handler in handlers.items():
+            if callable(handler):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, caught.__setitem__)
         yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+
+
+def _raise_signals(numbers: Collection[int]) -> None:
+    for number in numbers:
+        signal.raise_signal(number)
 
 
 def _twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:

@@ -80,6 +80,41 @@ def test_an_unedited_program_gets_the_plain_results(program, progress, path):
         loop.block.close()
 
 
+class Accumulating(torch.autograd.Function):
+    """Its backward adds to the weight's gradient as a fused kernel does: no op announces that."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        torch.autograd._enable_record_function(False)
+        ctx.weight.grad.add_(gradient.sum())
+        torch.autograd._enable_record_function(True)
+        return gradient, None
+
+
+def test_a_function_that_adds_to_a_gradient_unheard_loses_nothing():
+    def run(budget):
+        loop = start(budget, make_model=DEEP, rows=8)
+        loop.backward()
+        layers = loop.model.layers[2:]
+        for layer, other in zip(layers, layers[1:], strict=False):  # noqa: RUF007
+            layer.register_forward_hook(lambda _, __, x, other=other: Accumulating.apply(x, other.weight))
+        for _ in range(3):
+            loop.backward()
+        return loop
+
+    expected = run(None).outcome()["gradients"]
+    with SimulatedAccelerator(progress=0):
+        loop = run(budget_of(30))
+        assert offloaded_bytes(loop.block.report())[1]
+        assert_identical([weight.grad for weight in loop.model.parameters()], expected)
+        loop.block.close()
+
+
 def test_with_no_tier_the_error_names_host_and_with_a_disk_too():
     with SimulatedAccelerator():
         for disk in (0, "1GiB"):

@@ -34,6 +34,11 @@ def with_an_override(parameters):
     return optimizer
 
 
+def with_a_duplicate(parameters):
+    with pytest.warns(UserWarning, match="duplicate"):
+        return adamw([*parameters, parameters[0]])
+
+
 class Renamed(optim.AdamW):
     def __init__(self, parameters):
         super().__init__(parameters, 0.02)
@@ -50,6 +55,7 @@ OPTIMIZERS = {
     "SGD, which writes gradients": functools.partial(optim.SGD, momentum=0.9, nesterov=True, foreach=True),
     "groups": in_groups,
     "a subclass": Renamed,
+    "a parameter listed twice": with_a_duplicate,
     "8-bit": imported("bitsandbytes.optim", "AdamW8bit"),
     "8-bit with an override": with_an_override,
     "Adafactor of transformers": imported("transformers.optimization", "Adafactor"),
@@ -192,7 +198,11 @@ def test_several_models_and_optimizers_in_several_calls():
     assert_identical(run(True), run(False))
 
 
-def test_ctrl_c_waits_for_the_whole_update(monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_for_the_whole_update(number, monkeypatch, request):
+    request.addfinalizer(
+        functools.partial(signal.signal, number, signal.signal(number, signal.default_int_handler))
+    )
     expected = start()
     expected.step(2)
     loop = start(on_disk())
@@ -200,10 +210,8 @@ def test_ctrl_c_waits_for_the_whole_update(monkeypatch):
     loop.backward()
     torch.nn.utils.clip_grad_norm_(loop.model.parameters(), 0.01, foreach=True)
     sqrt = torch.Tensor.sqrt
-    monkeypatch.setattr(
-        torch.Tensor, "sqrt", lambda self: (signal.raise_signal(signal.SIGINT), sqrt(self))[1]
-    )
+    monkeypatch.setattr(torch.Tensor, "sqrt", lambda self: (signal.raise_signal(number), sqrt(self))[1])
     with pytest.raises(KeyboardInterrupt):
         loop.optimizer.step()
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is signal.default_int_handler

@@ -231,6 +231,64 @@ def test_a_second_scheduler_takes_over_from_the_first(is_dropped):
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
 
 
+def test_two_schedulers_that_meet_at_a_storage_lose_nothing():
+    def run(is_managed):
+        loop, other = start(on_disk() if is_managed else None), start()
+        other.model.load_state_dict(loop.model.state_dict(), assign=True)
+        if is_managed:
+            other.block = RecomputeScheduler(on_disk())
+            other.block.manage(other.model)
+        for _ in range(3):
+            loop.step()
+            other.backward()
+        return loop.outcome(), other.outcome()
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_tensor_stays_while_another_threads_op_has_it():
+    loop, has_begun, may_end = start(on_disk()), threading.Event(), threading.Event()
+    weight = loop.model.layers[1].weight
+
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(_, tensor):
+            tensor.mul_(1)
+            has_begun.set()
+            may_end.wait()
+
+    (thread := threading.Thread(target=Slow.apply, args=[weight])).start()
+    has_begun.wait()
+    try:
+        loop.step(2)
+        assert not is_in_a_file(weight)
+    finally:
+        may_end.set()
+        thread.join()
+    loop.step()
+    assert is_in_a_file(weight)
+
+
+def test_an_exception_that_interrupts_the_listener_reaches_the_program(monkeypatch):
+    loop, exits = start(on_disk()), [SystemExit]
+
+    def page_in(*_):
+        if exits:
+            raise exits.pop()
+
+    monkeypatch.setattr(pages, "page_in", page_in)
+    with pytest.raises(SystemExit), torch.no_grad():
+        loop.model()
+
+
+def test_gradients_that_numpy_has_seen_give_their_space_back():
+    loop = start(on_disk(disk=60 * WEIGHT_BYTES))
+    for weight in loop.model.layers[2:].parameters():
+        weight.register_hook(lambda gradient: (gradient.numpy(), None)[1])
+    loop.step(6)
+    assert offloaded_bytes(loop.block.report())[1] == 10 * WEIGHT_BYTES
+
+
 def test_a_managed_model_is_freed_with_its_places_in_the_file():
     gc.collect()
     before, loop = len(homes.occupied), start(on_disk())
@@ -311,7 +369,7 @@ def test_a_write_that_fails_later_in_the_system_is_loud(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_ctrl_c_at_any_line_of_a_move_loses_nothing():
+def test_a_signals_exception_at_any_line_of_a_move_loses_nothing():
     files = {module.__file__ for module in (homes, mapped_homes, pages)}
     for line in itertools.count():
         model = torch.nn.Linear(256, 256, bias=False)
@@ -323,14 +381,14 @@ def test_ctrl_c_at_any_line_of_a_move_loses_nothing():
 
         def trace(frame, event, _, lines=lines, line=line):
             if event == "line" and next(lines) == line:
-                raise KeyboardInterrupt
+                raise SystemExit
             return trace if frame.f_code.co_filename in files else None
 
         sys.settrace(trace)
         try:
             scheduler.manage(model)
             scheduler.close()
-        except KeyboardInterrupt:
+        except SystemExit:
             pass
         else:
             break
