@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch.optim import Optimizer
 
@@ -34,7 +36,11 @@ def step_in_parts(pager: Pager, optimizer: Optimizer, parts: list[Part]) -> None
     ]
     pager.follow(Order([entry.key for entries in used for entry in entries]))
     attributes = {}
-    with split_step.uninterrupted():
+    # On a CPU the cap refuses nothing here. Its pool spares the temporaries their page faults.
+    pooled = (
+        contextlib.nullcontext() if pager.device.is_accelerator else pager.device.capped(pager.total_bytes)
+    )
+    with split_step.uninterrupted(), pooled:
         for part, entries, writes in zip(parts, used, written, strict=True):
             extra_bytes = part.new_bytes + part.temporary_bytes
             pager.clean()

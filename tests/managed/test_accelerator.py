@@ -81,19 +81,20 @@ def test_an_unedited_program_gets_the_plain_results(program, progress, path):
 
 
 class Accumulating(torch.autograd.Function):
-    """Its backward adds to the weight's gradient as a fused kernel does: no op announces that."""
+    """Its backward adds to the weights' gradients as a fused kernel does: no op announces that."""
 
     @staticmethod
-    def forward(ctx, x, weight):
-        ctx.weight = weight
+    def forward(ctx, x, *weights):
+        ctx.weights = weights
         return x.clone()
 
     @staticmethod
     def backward(ctx, gradient):
         torch.autograd._enable_record_function(False)
-        ctx.weight.grad.add_(gradient.sum())
+        for weight in ctx.weights:
+            weight.grad.add_(gradient.sum())
         torch.autograd._enable_record_function(True)
-        return gradient, None
+        return gradient, *[None] * len(ctx.weights)
 
 
 def test_a_function_that_adds_to_a_gradient_unheard_loses_nothing():
@@ -101,8 +102,8 @@ def test_a_function_that_adds_to_a_gradient_unheard_loses_nothing():
         loop = start(budget, make_model=DEEP, rows=8)
         loop.backward()
         layers = loop.model.layers[2:]
-        for layer, other in zip(layers, layers[1:], strict=False):  # noqa: RUF007
-            layer.register_forward_hook(lambda _, __, x, other=other: Accumulating.apply(x, other.weight))
+        for layer in layers:
+            layer.register_forward_hook(lambda _, __, x: Accumulating.apply(x, *layers.parameters()))
         for _ in range(3):
             loop.backward()
         return loop
