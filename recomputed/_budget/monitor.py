@@ -28,6 +28,8 @@ _TEMPORARIES = 2
 _TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
 _REMEMBERED_STEPS = 8
 _NATIVE_LOOK_SECONDS = 5e-3
+# Replays and reloads make what is wanted up to a few layers ahead.
+_TICKS_TO_COME = 64
 
 
 class Monitor:
@@ -39,6 +41,8 @@ class Monitor:
         #: What the forward should aim for, leaving room for what is known to come.
         self.target_bytes = 0
         self._outlook = Outlook()
+        #: The largest allocation to come.
+        self._block_bytes = 0
         self._other_after_trim = self._gradient_bytes = self._largest_bytes = self._tick = 0
         #: How much of the free room could not be used for activations at the turn: now, and in past steps.
         self._growth_bytes: int | None = None
@@ -52,7 +56,7 @@ class Monitor:
     def begin_step(self, total_bytes: int, held_bytes: int, outlook: Outlook, *, was_short: bool) -> None:
         self.total_bytes = self._least_room_bytes = total_bytes
         self._outlook = outlook
-        self._gradient_bytes = self._largest_bytes = self._tick = 0
+        self._gradient_bytes = self._largest_bytes = self._block_bytes = self._tick = 0
         self._forward_growth.count_step()
         self._backward_extra.count_step()
         if self._growth_bytes is not None:
@@ -106,7 +110,9 @@ class Monitor:
             return False
         outlook.look(tick)
         self._largest_bytes, self._tick, self._gradient_bytes = outlook.largest_bytes, tick, 0
+        self._block_bytes = self._largest_bytes
         if outlook.in_backward:
+            self._block_bytes = outlook.gradient_bytes(tick, _TICKS_TO_COME)
             self._gradient_bytes = outlook.gradient_bytes(tick)
             # What was learned at the logits, or on a longer batch, shrinks with the tensors.
             scale = min(1, self._gradient_bytes / max(self._extra_gradient_bytes, 1))
@@ -167,7 +173,7 @@ class Monitor:
 
     def used_bytes(self) -> int:
         """Gaps in the allocator's segments count, unless the largest tensor to come would fit them."""
-        return self._device.used_bytes_for(self._gradient_bytes or self._largest_bytes or self.total_bytes)
+        return self._device.used_bytes_for(self._block_bytes or self.total_bytes)
 
     def _measure(self, held_bytes: int) -> None:
         used_bytes = self.used_bytes()

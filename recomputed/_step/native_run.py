@@ -296,7 +296,9 @@ class NativeRun:
             if wanted_bytes:
                 allowed_bytes = limit.aim_bytes + self.script.excess_bytes
                 limit.make_way(min(table.used_bytes + wanted_bytes, allowed_bytes))
-        limits = limit.activation_bytes, limit.aim_bytes, min(limit.ceiling_bytes, limit.clear_bytes)
+        # The C++ asks again before it takes more than managed state has cleared.
+        clear_bytes = max(limit.clear_bytes, table.used_bytes + wanted_bytes)
+        limits = limit.activation_bytes, limit.aim_bytes, min(limit.ceiling_bytes, clear_bytes)
         rooms = (nbytes - table.used_bytes for nbytes in limits)
         return *rooms, math.inf if limit.monitor is None else limit.monitor.seconds_to_next_native_look  # type: ignore[return-value]
 
