@@ -2,6 +2,7 @@
 
 Memory is the kernel's peak above the idle model, from the moment that `manage` returns, in a process whose
 malloc returns freed memory at once. For time, each method has a process of its own, and they take turns.
+A turn is two loops, of which the second is timed: as in training, it follows another at once.
 """
 
 from __future__ import annotations
@@ -85,11 +86,12 @@ def _peak_bytes(way: Way, tiny: bool) -> int:
 
 def _start(name: str, way: Way, tiny: bool) -> None:
     _loops[name] = _Loop(way, tiny)
-    for _ in range(Scheduled.settling_steps):
-        _step(name)
+    for _ in range(Scheduled.settling_steps - 1):
+        _loops[name].step()
 
 
-def _step(name: str) -> float:
+def _turn(name: str) -> float:
+    _loops[name].step()
     return _loops[name].step()
 
 
@@ -113,7 +115,7 @@ def _finish(name: str) -> tuple[str, list[str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser(__doc__, rounds=11).parse_args(argv)
+    args = make_parser(__doc__, rounds=7).parse_args(argv)
     ways = {
         PLAIN: Way(),
         CONTROL: Way(),
@@ -136,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             malloc = isolation.MALLOC_FOR_TIME if way.headroom_mib is None else isolation.MALLOC_DEFAULT
             processes[name] = stack.enter_context(isolation.fresh_process(malloc))
             processes[name].submit(_start, name, way, args.tiny).result()
-        turns = {name: lambda name=name: processes[name].submit(_step, name).result() for name in ways}
+        turns = {name: lambda name=name: processes[name].submit(_turn, name).result() for name in ways}
         seconds = interleave(turns, args.rounds)
         outcomes = {name: processes[name].submit(_finish, name).result() for name in ways}
     rows = [

@@ -58,8 +58,8 @@ def _estimate(trials: Trials, state: Preserved) -> Estimate:
 
     device.trim()
     idle_bytes = device.used_bytes()
-    low_bytes, high_bytes, _ = trials.first_fit("total", idle_bytes + 2 * least_bytes + 1)
-    total_bytes, _ = trials.least("total", max(low_bytes, idle_bytes), high_bytes, count=2)
+    low_bytes, high_bytes = trials.first_total(idle_bytes, max(2 * least_bytes, idle_bytes // 50))
+    total_bytes, _ = trials.least("total", low_bytes, high_bytes, count=2)
     spare_bytes = max(safe_bytes - total_bytes, 0)
     step_bytes = total_bytes - idle_bytes
     total_bytes -= state.extra_bytes(device.torch_device)

@@ -70,6 +70,13 @@ class Trials:
             failed_bytes, nbytes = nbytes, outcome
         return failed_bytes, nbytes, outcome
 
+    def first_total(self, idle_bytes: int, room_bytes: int) -> tuple[int, int]:
+        """The same for `total`. Advice grows with the whole process, so the room is at most doubled."""
+        failed_bytes = idle_bytes
+        while isinstance(advised := self._attempt("total", idle_bytes + room_bytes, 1, {}), int):
+            failed_bytes, room_bytes = idle_bytes + room_bytes, min(advised - idle_bytes, 2 * room_bytes)
+        return failed_bytes, idle_bytes + room_bytes
+
     def least(self, field: str, low_bytes: int, high_bytes: int, count: int) -> tuple[int, Trial]:
         """`high_bytes` is known to fit. The result has fitted `count` steps in a row."""
         while high_bytes > _CLOSE_RATIO * low_bytes + 1:

@@ -336,6 +336,11 @@ class Ledger:
         table.stats.peak_bytes = max(table.stats.peak_bytes, table.used_bytes + nbytes)
         return True
 
+    def keep_to_known_fit(self) -> None:
+        """What a replay has made on its way would else stay for the op that ran out of memory beside it."""
+        if self.table.used_bytes > self.limit.known_fit_bytes:
+            self.try_make_room(0)
+
     def trim(self, *, force: bool = False) -> None:
         table = self.table
         if force:

@@ -60,6 +60,7 @@ def unpack(step: Step, saved: Saved, context: int) -> torch.Tensor:
                 queue.start_reloads(step.lookahead)
         if value.state is ABSENT or value.state is ARRIVING:
             restore(ledger, value)
+            ledger.keep_to_known_fit()
         if table.streams.active:
             table.wait_until_readable(value)
             table.streams.join()
