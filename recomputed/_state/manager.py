@@ -9,6 +9,8 @@ order        none               the last block's      none          the optimize
 from __future__ import annotations
 
 import enum
+import os
+import threading
 import weakref
 
 import torch
@@ -65,6 +67,8 @@ class Manager:
         self._fetched_before = self._sent_before = 0
         self._homed = StateBytes()
         self._has_warned = False
+        #: Its ops get only what the step has asked for already.
+        self._stepping_thread: int | None = None
 
     # For the report. Both are since the last block began.
 
@@ -107,7 +111,7 @@ class Manager:
                 has_optimizer = any(self._managed.optimizers.values())
                 self._enter(Phase.BEFORE_STEP if has_optimizer else Phase.AFTER_STEP)
                 if not has_optimizer:
-                    self._pager.count_step()
+                    self._pager.mover.count_step()
 
     def adopt_gradient(self, weight: torch.Tensor) -> None:
         pager = self._pager
@@ -117,46 +121,54 @@ class Manager:
                 pager.shed(self._inventory.largest_bytes - pager.free_bytes)
 
     def step(self, optimizer: Optimizer) -> None:
-        with self._pager.working() as can_work:
-            if not can_work:
+        """The lock is not held while the optimizer runs: a collective's thread may come to need it."""
+        pager, was_in_block = self._pager, self._phase is Phase.IN_BLOCK
+        if self.homes.pid != os.getpid():
+            split_step.step_whole(optimizer)
+            return
+        try:
+            self._stepping_thread = threading.get_ident()
+            with pager.working():
+                parts = self._begin_step(optimizer)
+            if parts is None:
                 split_step.step_whole(optimizer)
-                return
-            was_in_block = self._phase is Phase.IN_BLOCK
-            try:
-                self._learn_order()
-                self._enter(Phase.IN_STEP)
-                self._step(optimizer)
+            else:
+                stepping.step_in_parts(pager, optimizer, parts)
+            with pager.working():
+                self._inventory.scan()
+                pager.mover.count_step()
                 self._enter(Phase.AFTER_STEP)
                 self._settle()
-            finally:
+        finally:
+            self._stepping_thread = None
+            with pager.working():
                 self._enter(Phase.IN_BLOCK if was_in_block else Phase.AFTER_STEP)
         self._warn_of_failure()
 
-    def _step(self, optimizer: Optimizer) -> None:
-        pager = self._pager
+    def _begin_step(self, optimizer: Optimizer) -> list[split_step.Part] | None:
+        """`None` if the whole step has room."""
+        self._learn_order()
+        self._enter(Phase.IN_STEP)
         self._scan()
-        parts = split_step.split(optimizer, self._device.torch_device, pager.ahead_bytes)
-        if stepping.needs_parts(pager, parts):
-            sizes, new_bytes = self._inventory.sizes(), sum(part.new_bytes for part in parts)
-            self._reserve(sizes._replace(optimizer=sizes.optimizer + new_bytes))
-            stepping.step_in_parts(pager, optimizer, parts)
-        else:
-            split_step.step_whole(optimizer)
-            self._inventory.scan()
-        pager.count_step()
+        parts = split_step.split(optimizer, self._device.torch_device, self._pager.ahead_bytes)
+        if not stepping.needs_parts(self._pager, parts):
+            return None
+        sizes, new_bytes = self._inventory.sizes(), sum(part.new_bytes for part in parts)
+        self._reserve(sizes._replace(optimizer=sizes.optimizer + new_bytes))
+        return parts
 
     def close(self, *, brings_back: bool) -> None:
         pager = self._pager
         with pager.working() as can_work:
             if not can_work:
                 return
-            pager.land()
+            pager.mover.land()
             self._set_listening(False)
             spare_bytes = _CLOSING_SHARE * self._device.capacity_bytes() - self._device.used_bytes()
             for entry in sorted(self._inventory.entries(), key=lambda entry: -entry.kind):
                 spare_bytes -= entry.nbytes * (entry.place is Place.AWAY)
                 if (spare_bytes >= 0 and brings_back) or entry.place is Place.HERE:
-                    pager.bring_back(entry)
+                    pager.mover.bring_back(entry)
             self._inventory.remove(self._inventory.entries())
             self.homes.release_unused()
         self._watcher.close()
@@ -167,7 +179,7 @@ class Manager:
         self._set_listening(bool(self.homes.all))
         # An op on all gradients holds them as a collective would, so the question is settled before it.
         for entry in self._inventory.entries():
-            self._pager.is_idle(entry)
+            self._pager.mover.is_idle(entry)
 
     def _learn_order(self) -> None:
         pager, had_gradients, self._had_gradients = self._pager, self._had_gradients, None
@@ -178,14 +190,14 @@ class Manager:
 
     def _scan(self) -> None:
         pager = self._pager
-        pager.land()
+        pager.mover.land()
         self.homes.recount()
         lost = self._inventory.scan()
         for entry in lost:
-            pager.bring_back(entry)
+            pager.mover.bring_back(entry)
         self._inventory.remove(lost)
         self._check_tier()
-        pager.total_bytes, pager.failure = self._limit.total_bytes(), None
+        pager.total_bytes, pager.mover.failure = self._limit.total_bytes(), None
         pager.clean()
         self._room_bytes = max(pager.total_bytes - pager.rest_bytes, 0)
         # A power of two, so that the optimizer's parts are the same from step to step.
@@ -196,7 +208,7 @@ class Manager:
             self.homes.check()
         except OffloadError as error:
             for entry in self._inventory.entries():
-                self._pager.bring_back(entry)
+                self._pager.mover.bring_back(entry)
             raise OffloadError(
                 f"{error}. What the system still had cached is back in RAM, but weights or optimizer state "
                 "may be out of date. Resume from the last checkpoint, with another disk_dir."
@@ -215,13 +227,13 @@ class Manager:
         try:
             self.homes.reserve(excess_bytes)
         except OffloadError as error:
-            pager.failure, self._has_warned = str(error), True
+            pager.mover.failure, self._has_warned = str(error), True
             raise shortage.error(pager, sizes) from None
 
     def _settle(self) -> None:
         self._pager.clean()
         self._pager.shed(-self._pager.free_bytes)
-        self._pager.land()
+        self._pager.mover.land()
 
     def _taken_bytes(self) -> int:
         if self._phase is Phase.IN_BLOCK and (monitor := self._limit.monitor) is not None:
@@ -233,7 +245,7 @@ class Manager:
         return self._device.used_bytes() + margin_bytes
 
     def _warn_of_failure(self) -> None:
-        has_warned, self._has_warned = self._has_warned, self._pager.failure is not None
+        has_warned, self._has_warned = self._has_warned, self._pager.mover.failure is not None
         if self._has_warned and not has_warned:
             warn_at_caller(
                 f"{self.sharing.advice()} Nothing is lost, but the loop may be slower, or pass total."
@@ -244,11 +256,13 @@ class Manager:
     def _set_listening(self, is_listening: bool) -> None:
         if is_listening != self.is_paging:
             self._uses.set_listening(self, is_listening)
-            self.is_paging, self._pager.hears_uses = is_listening, is_listening and self._uses.can_hear
+            self.is_paging, self._pager.mover.hears_uses = is_listening, is_listening and self._uses.can_hear
         is_announced = self._phase is Phase.IN_STEP or (self._phase is Phase.IN_BLOCK and self._uses.can_hear)
         self._watcher.set(is_listening and not (self.homes.copies or is_announced))
 
     def hear(self, use: Use, addresses: list[int], first_count: int) -> bool:
+        if threading.get_ident() == self._stepping_thread:
+            return True
         pager, found = self._pager, list(map(self._inventory.by_address.get, addresses))
         entries = list(dict.fromkeys(filter(None, found)))
         with pager.working() as can_work:
@@ -257,7 +271,7 @@ class Manager:
             for entry in entries:
                 entry.may_be_busy |= use.is_collective
             if not use.is_kernel:
-                pager.expose_gradients(entries)
+                pager.mover.expose_gradients(entries)
             is_list = len(entries) > _MOST_AT_ONCE
             if is_list and not self.homes.copies:
                 # On a CPU such an op mostly calls another for each tensor.
@@ -268,5 +282,5 @@ class Manager:
             pager.use(entries, list(filter(None, found[:first_count])) if use.writes else (), is_list=is_list)
             if self._phase is not Phase.IN_BLOCK:
                 # The program's own code is next, and may use them in ways that are not heard of.
-                pager.land()
+                pager.mover.land()
             return use.is_kernel

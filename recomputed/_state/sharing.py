@@ -53,7 +53,7 @@ class Sharing:
         pager = self._pager
         if self.spare_bytes <= 0 or not self.shed(max(self.spare_bytes // 4, pager.ahead_bytes)):
             return False
-        if pager.order.most_bytes_to_come and not self._has_run_out:
+        if pager.mover.order.most_bytes_to_come and not self._has_run_out:
             # The last step's figures were not enough to go by.
             self._has_run_out, extra_bytes = True, (self.extra.nbytes or 0) + pager.ahead_bytes
             self.extra.learn(min(extra_bytes, int(pager.total_bytes * _MOST_EXTRA_SHARE)))
@@ -81,5 +81,7 @@ class Sharing:
         if facts != self._facts or abs(room_bytes - self._room_bytes) > _DRIFT * room_bytes:
             self._facts, self._room_bytes = facts, room_bytes
             self._share_bytes = activation_share(pattern, link, room_bytes, now, at_end, rate)
-        self._pager.weights_have_to_leave = now.beyond(room_bytes - (self._share_bytes or 0)).weights > 0
+        self._pager.mover.weights_have_to_leave = (
+            now.beyond(room_bytes - (self._share_bytes or 0)).weights > 0
+        )
         return self._share_bytes, link

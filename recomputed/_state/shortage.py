@@ -13,7 +13,7 @@ _RAISE = 1.25
 
 def error(pager: Pager, sizes: StateBytes) -> BudgetError:
     homes, rest_bytes, least_bytes = pager.homes, pager.rest_bytes, pager.least_bytes
-    tier_bytes = homes.used_bytes if pager.failure else homes.capacity_bytes
+    tier_bytes = homes.used_bytes if pager.mover.failure else homes.capacity_bytes
     advised = int(_RAISE * max(rest_bytes + max(sum(sizes) - tier_bytes, least_bytes), pager.total_bytes))
     optimizer, gradients, weights, rest, total = map(format_bytes, (*sizes, rest_bytes, pager.total_bytes))
     sentences = [
@@ -38,7 +38,7 @@ def advice(pager: Pager, state_bytes: int = 0) -> str:
         return (
             f"{subject} have only {format_bytes(homes.capacity_bytes)} of their tier: raise it to {enough}."
         )
-    if pager.failure:
+    if pager.mover.failure:
         remedy = "Free some RAM" if homes.copies else "Free some space there, or set another disk_dir"
-        return f"{subject} could not all be moved: {pager.failure.rstrip('.')}. {remedy}."
+        return f"{subject} could not all be moved: {pager.mover.failure.rstrip('.')}. {remedy}."
     return ""

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from recomputed._state import split_step
-from recomputed._state.inventory import is_sharded
+from recomputed._state.inventory import Entry, Inventory, is_sharded
 from recomputed._state.order import Order
 from recomputed._state.pager import Pager
 from recomputed._state.split_step import Part
@@ -21,36 +21,34 @@ def needs_parts(pager: Pager, parts: list[Part]) -> bool:
 
 
 def step_in_parts(pager: Pager, optimizer: Optimizer, parts: list[Part]) -> None:
-    inventory = pager.inventory
-    written = [
-        [
-            entry
-            for w in part.weights
-            for entry in (*inventory.of_weight(w), *inventory.of_state(optimizer, w))
-        ]
-        for part in parts
-    ]
-    used = [
-        writes + [entry for weight in part.weights for entry in inventory.of_gradient(weight)]
-        for part, writes in zip(parts, written, strict=True)
-    ]
-    pager.follow(Order([entry.key for entries in used for entry in entries]))
+    inventory, device = pager.inventory, pager.device
+    with pager.working():
+        uses = [_entries_of(inventory, optimizer, part) for part in parts]
+        pager.follow(Order([entry.key for written, read in uses for entry in written + read]))
     attributes = {}
     # On a CPU the cap refuses nothing here. Its pool spares the temporaries their page faults.
-    pooled = (
-        contextlib.nullcontext() if pager.device.is_accelerator else pager.device.capped(pager.total_bytes)
-    )
+    pooled = contextlib.nullcontext() if device.is_accelerator else device.capped(pager.total_bytes)
     with split_step.uninterrupted(), pooled:
-        for part, entries, writes in zip(parts, used, written, strict=True):
-            extra_bytes = part.new_bytes + part.temporary_bytes
-            pager.clean()
-            pager.use(entries, writes, extra_bytes)
-            _cache_a_block(pager, extra_bytes)
+        for part, (written, read) in zip(parts, uses, strict=True):
+            with pager.working():
+                extra_bytes = part.new_bytes + part.temporary_bytes
+                pager.clean()
+                pager.use(written + read, written, extra_bytes)
+                _cache_a_block(pager, extra_bytes)
             attributes = split_step.step_part(optimizer, part.weights)
-            pager.let_go()
-            for weight in part.weights:
-                inventory.of_state(optimizer, weight)
+            with pager.working():
+                pager.mover.let_go()
+                _entries_of(inventory, optimizer, part)  # Its first step makes its state.
         vars(optimizer).update(attributes)
+
+
+def _entries_of(inventory: Inventory, optimizer: Optimizer, part: Part) -> tuple[list[Entry], list[Entry]]:
+    """Those that its step writes, and those that it reads."""
+    written, read = [], []
+    for weight in part.weights:
+        written += inventory.of_weight(weight) + inventory.of_state(optimizer, weight)
+        read += inventory.of_gradient(weight)
+    return written, read
 
 
 def _cache_a_block(pager: Pager, nbytes: int) -> None:

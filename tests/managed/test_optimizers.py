@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import threading
 
 import pytest
 import torch
@@ -149,6 +150,20 @@ def test_a_grad_scaler_skips_the_same_steps(fused):
         return loop.outcome()
 
     assert_identical(run(on_disk()), run(None))
+
+
+def test_the_step_can_wait_for_another_thread_that_reads_its_state(monkeypatch):
+    loop, sqrt, sums = start(on_disk()), torch.Tensor.sqrt, []
+    loop.step()
+
+    def as_a_collective_would(tensor):
+        (thread := threading.Thread(target=lambda: sums.append(tensor.sum()), daemon=True)).start()
+        thread.join()
+        return sqrt(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "sqrt", as_a_collective_would)
+    loop.step()
+    assert len(sums) == 10
 
 
 class Normalized(optim.SGD):

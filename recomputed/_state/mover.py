@@ -1,0 +1,167 @@
+"""Picks which state leaves the device, and keeps track of the moves that are under way."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from offload import OffloadError
+from offload.homes import Homes, Place
+from recomputed import _compat
+from recomputed._state.inventory import Entry, Inventory, Kind
+from recomputed._state.order import Order
+
+# What a thread's last two ops were given stays, since their kernels may be running, or yet to be launched.
+_RECENT_USES = 2
+# A home is given up when its storage has stayed on the device for this many steps.
+_IDLE_STEPS = 3
+
+
+class Mover:
+    def __init__(self, homes: Homes, inventory: Inventory, before_new_home: Callable[[], None]) -> None:
+        self._homes, self._inventory, self._before_new_home = homes, inventory, before_new_home
+        self.order = Order()
+        #: Why no more homes can be had, until someone clears it.
+        self.failure: str | None = None
+        #: Whether every op on a storage is heard of.
+        self.hears_uses = False
+        #: Whether the plan has too little room for all the weights when backward begins.
+        self.weights_have_to_leave = False
+        self._clock = self._steps = 0
+        #: By thread.
+        self._recent: dict[int, list[Collection[Entry]]] = {}
+        self._moving: dict[Entry, None] = {}
+
+    # What has to stay
+
+    def hold(self, entries: Sequence[Entry]) -> None:
+        self._clock += 1
+        thread = threading.get_ident()
+        self._recent[thread] = [*self._recent.get(thread, ()), entries][-_RECENT_USES:]
+        for entry in entries:
+            entry.used_at = self._clock
+
+    def let_go(self) -> None:
+        """This thread's kernels have been launched, as have those of any thread that Python does not know."""
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        self._recent = {thread: uses for thread, uses in self._recent.items() if thread in others}
+
+    def is_idle(self, entry: Entry) -> bool:
+        """A collective holds the gradient that it works on, or another view of its storage."""
+        if entry.kind is not Kind.GRADIENT or not entry.may_be_busy:
+            return True
+        tensor = entry.tensor()
+        is_idle = tensor is not None and _compat.is_only_a_gradient(tensor)
+        entry.may_be_busy = not (is_idle and self.hears_uses)
+        return is_idle
+
+    def expose_gradients(self, entries: Sequence[Entry]) -> None:
+        """Opaque code has got these. Its backward may add to their gradients, which a move would lose."""
+        for entry in entries:
+            gradient = self._inventory.by_key.get((Kind.GRADIENT, *entry.key[1:]))
+            if gradient is not None:
+                gradient.is_exposed = True
+                self._land(gradient)
+
+    # Leaving. Those that return a number give the bytes that they have freed.
+
+    def free_up_anyhow(self, nbytes: int, spared: Collection[Entry]) -> int:
+        freed_bytes = self.free_up(nbytes, spared, takes_weights=True)
+        if freed_bytes < nbytes and spared:
+            self.land()
+            freed_bytes += self.free_up(nbytes - freed_bytes, (), takes_weights=True)
+        return freed_bytes
+
+    def free_up(self, nbytes: int, spared: Collection[Entry], *, takes_weights: bool) -> int:
+        """`takes_weights` is whether a weight that has no home may get one."""
+        freed_bytes = 0
+        for entry in self._have_leaving(nbytes, spared, takes_weights) if nbytes > 0 else ():
+            if freed_bytes < nbytes:
+                self._land(entry)
+                freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
+        return freed_bytes
+
+    def send_ahead(self, nbytes: int, spared: Collection[Entry]) -> None:
+        """A copy that starts only when its room is needed holds the kernels up."""
+        if self._homes.copies and nbytes > 0:
+            self._have_leaving(nbytes, spared, self.weights_have_to_leave)
+
+    def _have_leaving(self, nbytes: int, spared: Collection[Entry], takes_weights: bool) -> list[Entry]:
+        leaving = [entry for entry in self._moving if entry.place is Place.LEAVING]
+        nbytes -= sum(entry.nbytes for entry in leaving)
+        if nbytes <= 0:
+            return leaving
+        kept = {*spared, *(entry for uses in self._recent.values() for use in uses for entry in use)}
+        here = (entry for entry in self._inventory.entries() if entry.place is Place.HERE)
+        for entry in sorted((entry for entry in here if entry not in kept), key=self._turn_to_leave):
+            may_go = takes_weights or entry.kind is not Kind.WEIGHT or entry.home is not None
+            if may_go and self.is_idle(entry) and self._send(entry):
+                leaving.append(entry)
+                if (nbytes := nbytes - entry.nbytes) <= 0:
+                    break
+        return leaving
+
+    def _turn_to_leave(self, entry: Entry) -> tuple[float, ...]:
+        """Optimizer state, then gradients, then weights, and of each kind what is needed last."""
+        # Weights that have to go at the turn anyway may as well go before gradients, which soon die.
+        is_due = entry.kind is Kind.WEIGHT and entry.home is not None and self.weights_have_to_leave
+        rank = Kind.GRADIENT - 0.5 if is_due and not self.order.is_to_come(entry.key) else entry.kind
+        # The same ones go each time, or all would come to have homes.
+        return rank, entry.home is None, -self.order.distance(entry.key), entry.used_at
+
+    def _send(self, entry: Entry) -> bool:
+        storage, home = entry.storage(), entry.home
+        if storage is None or storage.nbytes() != entry.nbytes or (self.failure and home is None):
+            return False
+        try:
+            if home is None:
+                self._before_new_home()
+                entry.last_home = home = self._homes.take(storage)
+                home.is_lasting = entry.kind is Kind.WEIGHT
+            self._moving[entry], entry.sent_at = None, self._steps
+            home.send()
+        except (OffloadError, torch.OutOfMemoryError) as error:
+            self.failure = str(error)
+        if entry.is_exposed or not self.hears_uses:
+            self._land(entry)
+        return entry.place is not Place.HERE
+
+    # Coming back
+
+    def fetch(self, entry: Entry) -> bool:
+        assert entry.home is not None
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._moving[entry] = None
+            entry.home.fetch()
+        return entry.place is Place.ARRIVING
+
+    def hand_out(self, entry: Entry, *, writes: bool) -> None:
+        if entry.home is not None:
+            entry.home.use(writes=writes)
+        self._moving.pop(entry, None)
+
+    def land(self) -> None:
+        for entry in list(self._moving):
+            self._land(entry)
+
+    def _land(self, entry: Entry) -> None:
+        if entry.home is not None:
+            entry.home.land()
+        self._moving.pop(entry, None)
+
+    def count_step(self) -> None:
+        self._steps += 1
+        for entry in self._inventory.entries():
+            if entry.place is Place.HERE and self._steps - entry.sent_at > _IDLE_STEPS:
+                self.bring_back(entry)
+        if not self._homes.all:
+            self._homes.release_unused()
+
+    def bring_back(self, entry: Entry) -> None:
+        """For good, if there is room."""
+        if entry.home is not None:
+            with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
+                entry.home.close()
