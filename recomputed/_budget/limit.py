@@ -113,13 +113,13 @@ class Limit:
     @property
     def clear_bytes(self) -> int:
         """What the ledger can hold with no managed state having to leave."""
-        spare_bytes = 0 if self.monitor is None else self.monitor.state.spare_bytes
+        spare_bytes = 0 if self.monitor is None else self.monitor.movable.spare_bytes
         return self.monitor.room_bytes - spare_bytes if self.monitor and spare_bytes > 0 else UNLIMITED
 
     def make_way(self, held_bytes: int) -> None:
         """The ledger is about to hold that much."""
         if self.monitor is not None and (excess_bytes := held_bytes - self.clear_bytes) > 0:
-            self.monitor.state.shed(min(excess_bytes, self.monitor.state.spare_bytes))
+            self.monitor.movable.shed(min(excess_bytes, self.monitor.movable.spare_bytes))
 
     def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:
         self.outlook.enter_backward(tick)

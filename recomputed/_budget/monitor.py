@@ -35,7 +35,7 @@ _TICKS_TO_COME = 64
 class Monitor:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.state: MovableState = FixedState()
+        self.movable: MovableState = FixedState()
         self.total_bytes = 0
         self.other_bytes = self.other_at_start = 0
         #: What the forward should aim for, leaving room for what is known to come.
@@ -132,7 +132,7 @@ class Monitor:
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
         if force or self.other_bytes - self._other_after_trim > self._slack_bytes // 4:
-            self.state.sweep()
+            self.movable.sweep()
             self._device.trim()
             self._measure(held_bytes)
             self._other_after_trim = self.other_bytes
@@ -179,8 +179,8 @@ class Monitor:
         used_bytes = self.used_bytes()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
-        self.state.note_usage(used_bytes + self.margin_bytes)
-        self.other_bytes = max(0, used_bytes - held_bytes - self.state.spare_bytes)
+        self.movable.note_usage(used_bytes + self.margin_bytes)
+        self.other_bytes = max(0, used_bytes - held_bytes - self.movable.spare_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
         seconds = _LOOK_EVERY_SECONDS
         if not self._device.is_accelerator:

@@ -369,7 +369,7 @@ class Ledger:
         """Give up a quarter of what is held. Return what to stay under, or `None` if nothing could go."""
         table, limit = self.table, self.limit
         table.log.close("the device ran out of memory")
-        if limit.monitor is not None and limit.monitor.state.relieve():
+        if limit.monitor is not None and limit.monitor.movable.relieve():
             return limit.known_fit_bytes
         self._seal_released()
         before = table.used_bytes

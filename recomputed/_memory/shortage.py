@@ -76,7 +76,7 @@ class Shortage:
             sentences += [f"The floor under activations is {format_bytes(floor.nbytes)}: {cause}.", remedy]
         if self.is_in_compiled_graph and not (floor and floor.whole_call):
             sentences.append("A compiled graph needs all its saved tensors at once: compile smaller parts.")
-        about_state = limit.monitor.state.advice() if limit.monitor and self.other_bytes is not None else ""
+        about_state = limit.monitor.movable.advice() if limit.monitor and self.other_bytes is not None else ""
         sentences += [_about_tiers(table, limit), about_state, limit.about_gaps()]
         return BudgetError(" ".join(filter(None, sentences)), advised)
 

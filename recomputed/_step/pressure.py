@@ -20,7 +20,7 @@ def make_room(step: Step, nbytes: int, cap_bytes: int, *, is_own_work: bool) -> 
         return
     device.trim()
     if (monitor := step.ledger.limit.monitor) is not None:
-        monitor.state.shed(device.used_bytes() + nbytes - cap_bytes)
+        monitor.movable.shed(device.used_bytes() + nbytes - cap_bytes)
     if device.used_bytes() + nbytes <= cap_bytes:
         return
     if is_own_work or runtime.is_working:
@@ -60,7 +60,7 @@ def explain(step: Step, error: torch.OutOfMemoryError, *, has_backed_off: bool) 
     sentences = (
         f"{out_of_memory(step.table)} An op did not fit under total={format_bytes(total_bytes)}, {story}. "
         f"Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch.",
-        limit.monitor.state.advice(),
+        limit.monitor.movable.advice(),
         f"({error})",
     )
     return BudgetError(" ".join(filter(None, sentences)), advised)

@@ -93,13 +93,13 @@ class Runtime:
             homes = MappedHomes(device, self.store, swap, self._budget.disk_dir)
         assert self._limit.monitor is not None
         self.state = Manager(managed, device, homes, self._limit)
-        self._limit.monitor.state, self.peaks.is_managed = self.state.sharing, True
+        self._limit.monitor.movable, self.peaks.is_managed = self.state.sharing, True
         return self.state
 
     def stop_managing(self, *, brings_back: bool = True) -> None:
         state, self.state = self.state, None
         if state is not None and self._limit.monitor is not None:
-            self._limit.monitor.state = FixedState()
+            self._limit.monitor.movable = FixedState()
             self._limit.share_with_state(None)
             state.close(brings_back=brings_back)
 

@@ -19,7 +19,7 @@ class Machine:
         self.is_accelerator = self.enforces_cap = False
         self.seconds, self.nbytes, self.measurements = 0.0, GiB, 0
 
-    def used_bytes(self):
+    def used_bytes_for(self, nbytes):
         self.measurements += 1
         return self.nbytes
 
