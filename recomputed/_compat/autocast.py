@@ -22,7 +22,7 @@ class Autocast(NamedTuple):
         devices = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in device_types
-            if torch.amp.is_autocast_available(kind)
+            if torch.amp.autocast_mode.is_autocast_available(kind)
         }
         return Autocast(devices, torch.is_autocast_cache_enabled())
 
