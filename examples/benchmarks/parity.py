@@ -29,7 +29,7 @@ from recomputed._demo.trial import Trial, run_trial
 from recomputed._demo.workload import Build
 
 _MARGIN = 1.1
-_TRIES = 3
+_TRIES = 4
 _HEADER = [
     *("Model", "Plain MiB", "With room to spare", "Checkpointed MiB", "Time"),
     *("activations", "Scheduled MiB", "Time", "Control", "Gradients"),
@@ -38,15 +38,17 @@ _HEADER = [
 
 def _fit(name: str, build: Build, target_bytes: int) -> tuple[Scheduled, Trial]:
     """What `activations` leaves out, such as gradients in flight, is taken to be a quarter at first."""
-    activation_bytes = target_bytes * 3 // 4
+    activation_bytes, tried = target_bytes * 3 // 4, {}
     for _ in range(_TRIES):
         method = Scheduled({"activations": f"{activation_bytes / MiB:.1f}MiB"})
         trial = required(measure_memory(f"{name}, {method}", build, method), name)
         spare_bytes = target_bytes - trial.peak.above_idle_bytes
-        if 0 <= spare_bytes < target_bytes / 15:
+        tried[min(spare_bytes, 0), activation_bytes] = method, trial
+        if 0 <= spare_bytes < target_bytes / 40:
             break
-        activation_bytes += max(spare_bytes - target_bytes // 100, -activation_bytes // 3)
-    return method, trial
+        activation_bytes += max(spare_bytes - target_bytes // 200, -activation_bytes // 3)
+    # The largest budget that fits, or else the one that comes nearest.
+    return tried[max(tried)]
 
 
 def _measure(name: str, build: Build, rounds: int, tiny: bool, budget: str | None) -> tuple[list[str], bool]:

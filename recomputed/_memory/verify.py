@@ -234,12 +234,14 @@ def _replay_matches(table: Table, value: Value, chain: Chain, room_bytes: int) -
     """For `value`, and for the other results of its recipe that are here to be compared."""
     if any(recipe.is_region for recipe, _ in chain.steps):
         return None
-    needed_bytes = chain.peak_bytes(with_sources=False)
+    last = value.recipe
+    assert last is not None
+    # A call's results are counted one by one, so those that follow this one take room that seems free.
+    waiting_bytes = sum(each.nbytes for each in last.outputs() if each is not value and each.state is SHARED)
+    needed_bytes = chain.peak_bytes(with_sources=False) + waiting_bytes
     if needed_bytes > room_bytes or any(v.storage is None or v.state is ARRIVING for v in chain.sources()):
         return None
     table.stats.peak_bytes = max(table.stats.peak_bytes, table.used_bytes + needed_bytes)
-    last = value.recipe
-    assert last is not None
     compared = [each for each in last.outputs() if each is value or each.state is HELD]
     scratch, last_reads = _Scratch(table), chain.last_reads()
     with profiler_label("verify", value.info):

@@ -1,16 +1,18 @@
 """A kernel that writes behind the dispatcher, outside any Function: only the first drop's check sees it."""
 
 import contextlib
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import CheckpointError
 from recomputed._record.recipe import OpRecipe
 from tests.hazards.kernels import through_pointer
-from tests.support import assert_exact, recomputing, scheduler_with
+from tests.support import always, assert_exact, recomputing, scheduler_with
 
 WIDTH, STEPS = 32, 6
 TENSOR_BYTES = 4 * WIDTH * WIDTH
@@ -148,3 +150,44 @@ def test_each_result_is_checked_once():
 def test_the_checks_of_a_long_chain_do_not_grow_with_its_square():
     shorter, longer = (replays_in_forward(layers(count), recomputing()) for count in (100, 200))
     assert longer < 2 * shorter
+
+
+def test_a_check_leaves_room_for_the_results_that_wait_their_turn(path, monkeypatch):
+    saves, alive, counts, empty_like = 12, weakref.WeakSet(), [], torch.empty_like
+
+    def counted(x):
+        result = empty_like(x)
+        alive.add(result.untyped_storage())
+        counts.append(len(alive))
+        return result
+
+    def make(x):
+        result = torch.empty_like(x)
+        through_pointer(result)[:] = through_pointer(x)
+        return result
+
+    class Block(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(*(make(x) for _ in range(saves)))
+            return make(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * sum(ctx.saved_tensors)
+
+    def step(model):
+        x = model(torch.randn(WIDTH, WIDTH))
+        for _ in range(4):
+            x = Block.apply(x)
+        x.sum().backward()
+
+    monkeypatch.setattr(torch, "empty_like", counted)
+    model, scheduler = (
+        layers(1),
+        scheduler_with(20 * TENSOR_BYTES, policy=always(CheckpointPolicy.PREFER_RECOMPUTE)),
+    )
+    for _ in range(STEPS):
+        with scheduler:
+            step(model)
+    assert saves < max(counts) <= 20
