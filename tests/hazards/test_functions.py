@@ -262,6 +262,12 @@ def _one_rank():
     torch.distributed.destroy_process_group()
 
 
+def check_collectives_kept(layer):
+    report = assert_exact(Layers(layer), step, recomputing(), STEPS)
+    # Gloo's thread may hold a result for a moment after the call has returned, which makes it shared.
+    assert report.kept_bytes + report.shared_bytes >= (1 + DEPTH) * TENSOR_BYTES
+
+
 @pytest.mark.usefixtures("_one_rank")
 def test_what_runs_a_collective_is_not_called_again():
     function = tanh_function(lambda out, x: (torch.distributed.all_reduce(torch.ones(1)), kernel(out, x)))
@@ -284,9 +290,7 @@ def test_the_result_of_a_collective_is_kept_whatever_is_around_it(kind):
     apply = {"ops": function, "torch's": all_reduce, "compiled": torch.compile(summed, backend="aot_eager")}[
         kind
     ]
-    report = assert_exact(Layers(lambda model, x: apply(x)), step, recomputing(), STEPS)
-    # Gloo's thread may hold a result for a moment after the call has returned.
-    assert report.kept_bytes + report.shared_bytes >= (1 + DEPTH) * TENSOR_BYTES
+    check_collectives_kept(lambda model, x: apply(x))
 
 
 def test_an_excluded_function_is_not_called_again():
@@ -424,8 +428,7 @@ def gathered(x: torch.Tensor) -> torch.Tensor:
 
 @pytest.mark.usefixtures("_one_rank")
 def test_a_custom_op_with_a_collective_inside_is_kept():
-    model = Layers(lambda model, x: x * gathered(x.detach()))
-    assert assert_exact(model, step, recomputing(), STEPS).kept_bytes > DEPTH * TENSOR_BYTES
+    check_collectives_kept(lambda model, x: x * gathered(x.detach()))
 
 
 def test_full_backward_hooks_cost_nothing(path):
