@@ -9,7 +9,9 @@ import threading
 from collections.abc import Iterator
 from unittest import mock
 
+from offload.disk_queue import DiskQueue
 from offload.request import Request
+from offload.service import on_service_thread
 
 _CALLS = {"write": "pwritev", "read": "preadv", "grow": "posix_fallocate"}
 
@@ -37,6 +39,20 @@ def short(kind: str) -> Iterator[None]:
         return real(fd, [*buffers[:-1], buffers[-1][:-4096]], offset)
 
     with mock.patch.object(os, _CALLS[kind], call):
+        yield
+
+
+@contextlib.contextmanager
+def instant_disk() -> Iterator[None]:
+    """Every read and write ends before its caller goes on, so nothing depends on how threads take turns."""
+    submit = DiskQueue.submit
+
+    def submit_and_wait(queue: DiskQueue, request: Request, priority: float = 0) -> None:
+        submit(queue, request, priority)
+        if not on_service_thread():
+            queue.wait(request)
+
+    with mock.patch.object(DiskQueue, "submit", submit_and_wait):
         yield
 
 

@@ -9,6 +9,7 @@ import torch
 from recomputed import CheckpointError, PrefetchEvent
 from recomputed import CheckpointPolicy as Policy
 from tests.models import Decoder, Stack, train
+from tests.offload.faults import instant_disk
 from tests.scheduler.leftovers import assert_clean
 from tests.support import assert_exact, assert_identical, offloading, outcome, recomputing, scheduler_with
 
@@ -100,7 +101,8 @@ def test_after_the_block_and_with_nothing_to_do(device):
 
 def test_reloads_run_ahead_with_no_call(device):
     scheduler = scheduler_with(8 * TENSOR, disk="1GiB", policy=lambda saved: Policy.MUST_CPU_OFFLOAD)
-    report = assert_exact(Stack(layers=16).to(device), train(128), scheduler, steps=2)
+    with instant_disk():
+        report = assert_exact(Stack(layers=16).to(device), train(128), scheduler, steps=2)
     assert report.reloads_ahead >= 20
     assert report.reloads_on_demand <= 2
 
@@ -112,7 +114,8 @@ def test_the_order_of_use_is_learned():
             loss.backward()
 
     scheduler = scheduler_with(8 * TENSOR, disk="1GiB", policy=lambda saved: Policy.MUST_CPU_OFFLOAD)
-    first, second = (assert_exact(Stack(layers=16), step, scheduler) for _ in range(2))
+    with instant_disk():
+        first, second = (assert_exact(Stack(layers=16), step, scheduler) for _ in range(2))
     assert second.reloads_on_demand <= 2 < first.reloads_on_demand
 
 
