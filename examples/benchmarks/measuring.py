@@ -7,10 +7,9 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import TypeVar
 
-import torch
-
 import recomputed
 from examples.benchmarks.cli import progress
+from offload.errors import is_out_of_memory
 from recomputed._demo import isolation
 from recomputed._demo.methods import Method
 from recomputed._demo.timing import time_methods
@@ -31,13 +30,15 @@ def attempt(name: str, function: Callable[[], T], malloc: Mapping[str, str]) -> 
     progress(f"running {name}")
     try:
         return isolation.in_fresh_process(function, malloc)
-    except torch.OutOfMemoryError:
-        return "out of memory"
     except BrokenProcessPool:
         return "process killed"
     except recomputed.BudgetError as error:
         progress(f"BudgetError: {error}")
         return "BudgetError"
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            return "out of memory"
+        raise
 
 
 def measure_memory(name: str, build: Build, method: Method) -> Trial | str:

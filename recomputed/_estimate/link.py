@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-
-import torch
-
 from offload import Device, OffloadError, Store
+from offload.errors import suppress_out_of_memory
 from recomputed._budget.limit import UNLIMITED
 from recomputed._plan.trace import Link
 from recomputed._step.runtime import link_of
@@ -17,7 +14,7 @@ _PARCEL_BYTES, _PARCELS, _ROUNDS = 4 << 20, 8, 3
 def measure_link(device: Device) -> Link | None:
     """`None` if the tier does not work."""
     room = {"host_bytes" if device.is_accelerator else "disk_bytes": 2 * _PARCEL_BYTES * _PARCELS}
-    with contextlib.suppress(OffloadError, torch.OutOfMemoryError), Store(device, **room) as store:  # type: ignore[arg-type]
+    with suppress_out_of_memory(OffloadError), Store(device, **room) as store:  # type: ignore[arg-type]
         storage = device.allocate(_PARCEL_BYTES)
         for _ in range(_ROUNDS):
             parcels = [store.start_offload(storage) for _ in range(_PARCELS)]

@@ -14,7 +14,6 @@ match counts for that one visit. A mismatch counts for the whole site.
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import warnings
 import weakref
@@ -24,6 +23,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from offload import Device
+from offload.errors import suppress_out_of_memory
 from recomputed import _compat
 from recomputed._graph.log import ValueInfo
 from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
@@ -94,7 +94,7 @@ class Verifier:
         is_affordable = self._replays <= _FREE_REPLAYS + _REPLAYS_PER_OP * value.log.recipe_count
         chain = chain_to(value) if is_affordable and table.streams.fence is None else None
         # The device may have less room than the budget.
-        with contextlib.suppress(torch.OutOfMemoryError):
+        with suppress_out_of_memory():
             verdicts = chain and _replay_matches(table, value, chain, room_bytes)
             if chain is not None and verdicts is not None:
                 self._replays += sum(len(step.outputs()) for step, _ in chain.steps)

@@ -226,7 +226,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   }
 
   static bool is_out_of_memory(const py::error_already_set& error) {
-    return error.matches(py::module_::import("torch").attr("OutOfMemoryError"));
+    return py::module_::import("offload.errors").attr("is_out_of_memory")(error.value()).cast<bool>();
   }
 
   static bool call_quickly(py::handle function, PyObject* argument = nullptr) {

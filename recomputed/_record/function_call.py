@@ -19,6 +19,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from offload import Device
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
 from recomputed._memory.geometry import Geometry, copy_bytes
@@ -243,9 +244,9 @@ class FunctionCall:
     def replay(self, operands: list[torch.Tensor]) -> list[torch.UntypedStorage | None]:
         try:
             return self._replay(operands)
-        except (torch.OutOfMemoryError, CheckpointError):
-            raise
         except Exception as error:
+            if isinstance(error, CheckpointError) or is_out_of_memory(error):
+                raise
             self._codes.exclude(self.code, "it raised when it was called again")
             raise CheckpointError(
                 f"{self.code} could not be called again to rebuild a dropped tensor: {error}. What it makes "

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.checkpoint import CheckpointError
 
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 
 _T = TypeVar("_T")
@@ -59,7 +60,8 @@ def watch_draw(generator: torch.Generator, run: Callable[[], Any]) -> tuple[Any,
         before = generator.get_state()
         try:
             result = run()
-        except torch.OutOfMemoryError:
-            generator.set_state(before)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                generator.set_state(before)
             raise
         return result, Draw(generator, before, generator.get_state())

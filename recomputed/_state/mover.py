@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Collection, Sequence
 
-import torch
-
 from offload import OffloadError
+from offload.errors import is_out_of_memory, suppress_out_of_memory
 from offload.homes import Homes, Place
 from recomputed import _compat
 from recomputed._state.inventory import Entry, Inventory, Kind
@@ -123,7 +121,9 @@ class Mover:
                 home.is_lasting = entry.kind is Kind.WEIGHT
             self._moving[entry], entry.sent_at = None, self._steps
             home.send()
-        except (OffloadError, torch.OutOfMemoryError) as error:
+        except RuntimeError as error:
+            if not (isinstance(error, OffloadError) or is_out_of_memory(error)):
+                raise
             self.failure = str(error)
         if entry.is_exposed or not self.hears_uses:
             self._land(entry)
@@ -133,7 +133,7 @@ class Mover:
 
     def fetch(self, entry: Entry) -> bool:
         assert entry.home is not None
-        with contextlib.suppress(torch.OutOfMemoryError):
+        with suppress_out_of_memory():
             self._moving[entry] = None
             entry.home.fetch()
         return entry.place is Place.ARRIVING
@@ -163,5 +163,5 @@ class Mover:
     def bring_back(self, entry: Entry) -> None:
         """For good, if there is room."""
         if entry.home is not None:
-            with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
+            with suppress_out_of_memory(OffloadError):
                 entry.home.close()
