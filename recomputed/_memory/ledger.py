@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import CheckpointPolicy as Policy
 
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._budget.limit import Limit
 from recomputed._graph.log import Log, ValueInfo
@@ -356,8 +357,8 @@ class Ledger:
         while True:
             try:
                 result = allocate()
-            except torch.OutOfMemoryError:
-                if (fit_bytes := locked(self.relieve)) is None:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or (fit_bytes := locked(self.relieve)) is None:
                     raise
             else:
                 # Only now, because an allocation that nothing could make room for teaches nothing.
@@ -464,7 +465,9 @@ class Ledger:
         table.streams.join()
         try:
             storage = pack_slice(table.device, value.storage, geometry)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             return False
         value.log.close("a slice was offloaded without its base")
         packed = Value.new(value.log, ValueInfo(value.info.index, value.info.label, storage.nbytes()))

@@ -10,12 +10,10 @@ that the work before it will reach, and stops at the first reload that would not
 from __future__ import annotations
 
 import bisect
-import contextlib
 import math
 from collections.abc import Mapping
 
-import torch
-
+from offload.errors import suppress_out_of_memory
 from recomputed import _compat
 from recomputed._errors import BudgetError
 from recomputed._memory.ledger import Ledger
@@ -111,7 +109,7 @@ class Queue:
                 side_room = max(limit.aim_bytes * _SIDE_SHARE, least_bytes) - table.side_bytes
                 if _room_needed(chain) <= min(self._ledger.room_bytes, side_room):
                     # The side stream's pool may be refused memory that the program's has to spare.
-                    with contextlib.suppress(torch.OutOfMemoryError, BudgetError), table.streams.on_side():
+                    with suppress_out_of_memory(BudgetError), table.streams.on_side():
                         restore_ahead(self._ledger, value)
                 return
 

@@ -14,10 +14,9 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-import torch
-
 from offload import Device, OffloadError
 from offload.device import Accelerator
+from offload.errors import suppress_out_of_memory
 from offload.homes import Homes, Place, occupied
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
 from recomputed._state.mover import Mover
@@ -228,5 +227,5 @@ class Pager:
             earlier = occupied.get(id(entry.storage()))
             if earlier is not None and earlier is not entry.home:
                 self.shed(entry.nbytes - self.free_bytes)
-                with contextlib.suppress(torch.OutOfMemoryError, OffloadError):
+                with suppress_out_of_memory(OffloadError):
                     earlier.close()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-import torch
 from torch.optim import Optimizer
 
+from offload.errors import suppress_out_of_memory
 from recomputed._state import split_step
 from recomputed._state.inventory import Entry, Inventory, is_sharded
 from recomputed._state.order import Order
@@ -54,10 +54,8 @@ def _entries_of(inventory: Inventory, optimizer: Optimizer, part: Part) -> tuple
 def _cache_a_block(pager: Pager, nbytes: int) -> None:
     """A step must not run out of memory half way. So it has no cap, and finds this block, which had one."""
     while nbytes and pager.device.is_accelerator:
-        try:
-            with pager.device.capped(pager.total_bytes):
-                pager.device.allocate(nbytes)
+        with suppress_out_of_memory(), pager.device.capped(pager.total_bytes):
+            pager.device.allocate(nbytes)
             return
-        except torch.OutOfMemoryError:
-            if not pager.shed(nbytes):
-                return
+        if not pager.shed(nbytes):
+            return

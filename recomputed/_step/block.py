@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat.patches import Patch
 from recomputed._graph.log import ValueInfo
@@ -178,7 +179,7 @@ class Block:
                 step.runtime.run(step.abandon)
 
     def _explain(self, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError) and self.step is not None:
+        if is_out_of_memory(error) and self.step is not None:
             self.note_out_of_memory()
             if self.step.ledger.limit.monitor is not None:
                 raise pressure.explain(self.step, error, has_backed_off=bool(self._has_backed_off)) from error

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._memory.geometry import Geometry
 
@@ -90,8 +91,8 @@ def _room_for(logits: Tensor, relieve: Callable[[], bool]) -> Tensor:
     while True:
         try:
             return torch.empty_like(logits)
-        except torch.OutOfMemoryError:
-            if not relieve():
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and relieve()):
                 raise
 
 

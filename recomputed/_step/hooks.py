@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat import patches
 from recomputed._memory.packed import (
@@ -260,8 +261,8 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     with hooks.paused(keeps_packing=is_needed), inheriting(BLOCK_KEY, block):
         try:
             return run_engine(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            if block is not None:
+        except RuntimeError as error:
+            if block is not None and is_out_of_memory(error):
                 block.note_out_of_memory()
             raise
 

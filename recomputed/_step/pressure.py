@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 
 import torch
 
+from offload.errors import suppress_out_of_memory
 from recomputed._budget.sizes import format_bytes
 from recomputed._errors import BudgetError
 from recomputed._memory.shortage import advise_total, out_of_memory
@@ -34,7 +34,7 @@ def back_off(step: Step) -> bool:
     """Have the next steps keep less, if this one could have. Return whether so."""
     runtime = step.runtime
     if step.is_valid and not (runtime.is_interrupted or runtime.is_inherited):
-        with contextlib.suppress(torch.OutOfMemoryError, BudgetError):
+        with suppress_out_of_memory(BudgetError):
             step.hand_over(makes_room=False)
             if (fit_bytes := runtime.run(step.ledger.relieve)) is not None:
                 step.ledger.limit.lower_to(fit_bytes)
@@ -47,7 +47,7 @@ def back_off_if_alive(reference: weakref.ref[Step]) -> bool:
     return step is not None and back_off(step)
 
 
-def explain(step: Step, error: torch.OutOfMemoryError, *, has_backed_off: bool) -> BudgetError:
+def explain(step: Step, error: BaseException, *, has_backed_off: bool) -> BudgetError:
     limit = step.ledger.limit
     assert limit.monitor is not None
     total_bytes = limit.monitor.total_bytes
