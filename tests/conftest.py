@@ -11,7 +11,7 @@ from recomputed._memory import invariants
 from recomputed._native import build
 from recomputed._plan import pattern
 from recomputed._step.hooks import current_block
-from tests import gpu_suite, support
+from tests import gpu_suite, software_gpu, support
 
 
 def pytest_addoption(parser):
@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu-suite",
         choices=["short", "all"],
-        help="the tests that use the device, under both kinds of kernels (default on a GPU: short)",
+        help="run only the tests that use the device (default with --device cuda: short)",
     )
 
 
@@ -35,7 +35,7 @@ def pytest_configure(config):
     invariants.enabled = True
     if _is_on_gpu(config):
         if not torch.cuda.is_available():
-            raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+            raise pytest.UsageError("--device cuda was given, but torch finds no GPU. `.ci/cuda` needs none.")
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         for line in gpu_suite.WARNINGS:
             config.addinivalue_line("filterwarnings", line)
@@ -45,11 +45,15 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if _gpu_suite(metafunc.config):
+    # The software GPU's kernels repeat themselves, whichever kind is asked for.
+    if _gpu_suite(metafunc.config) and not software_gpu.IS_PRESENT:
         metafunc.parametrize("_kernels", gpu_suite.KERNELS, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.nodeid.startswith("tests/cuda/"):
+            item.add_marker("cuda")
     if suite := _gpu_suite(config):
         ranks = {item: gpu_suite.rank(item, suite == "all") for item in items}
         config.hook.pytest_deselected(items=[item for item in items if ranks[item] is None])
@@ -57,6 +61,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not _is_on_gpu(config):
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+        elif item.get_closest_marker("software_gpu") and not software_gpu.IS_PRESENT:
+            item.add_marker(pytest.mark.skip(reason="needs the software GPU"))
 
 
 def pytest_collection_finish():
@@ -67,8 +73,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _kernels(request, monkeypatch):
     kernels = getattr(request, "param", None)
-    # The tests that only a GPU can run keep to kernels that repeat themselves anyway.
-    if kernels == "default" and _is_on_gpu(request.config) and not request.node.get_closest_marker("cuda"):
+    if kernels == "default" and _is_on_gpu(request.config):
         monkeypatch.setattr(support, "TOLERANCE", 1e-2)
     if kernels == "deterministic":
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
@@ -105,6 +110,12 @@ def _seed():
 def _no_block_left_open():
     yield
     assert current_block() is None
+
+
+@pytest.fixture(autouse=True)
+def _no_race():
+    yield
+    assert software_gpu.take_races() == []
 
 
 @pytest.fixture(autouse=True, scope="session")

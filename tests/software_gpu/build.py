@@ -37,13 +37,15 @@ def kernels():
 
 
 def _packages():
-    packages = Path(importlib.metadata.distribution("torch").locate_file(""))
-    if not (packages / "torch/lib/libtorch_cuda.so").exists() or not (packages / "nvidia/cu13").exists():
+    found = [Path(each.locate_file("")) for each in importlib.metadata.distributions(name="torch")]
+    if not found or not all(
+        (found[0] / part).exists() for part in ("torch/lib/libtorch_cuda.so", "nvidia/cu13")
+    ):
         raise BuildError(
-            f"The software GPU needs Linux and a torch built for CUDA 13, and {sys.executable} has another. "
+            f"The software GPU needs Linux and a torch built for CUDA 13, and {sys.executable} has none. "
             "`.ci/cuda` installs one in .venv-cuda."
         )
-    return packages
+    return found[0]
 
 
 def _built(name, files, *linking):

@@ -1,5 +1,6 @@
-"""What a test can ask of the software GPU."""
+"""What a test can ask of the software GPU, and change about it."""
 
+import contextlib
 import ctypes
 
 _runtime = ctypes.CDLL(None)
@@ -7,9 +8,65 @@ _runtime = ctypes.CDLL(None)
 IS_PRESENT = hasattr(_runtime, "software_gpu_take_races")
 
 
+class _Settings(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t) for name in ("usable_bytes", "most_pinned_bytes", "lag_percent", "seed")
+    ]
+
+
+def _call(name, *arguments, returns=None):
+    if not IS_PRESENT:
+        raise RuntimeError(
+            "This needs the software GPU. Run Python through `python -m tests.software_gpu`, or give the "
+            "test the mark `software_gpu`."
+        )
+    function = getattr(_runtime, f"software_gpu_{name}")
+    function.restype = returns
+    return function(*arguments)
+
+
+@contextlib.contextmanager
+def _changed(**changes):
+    _call("get_settings", ctypes.byref(before := _Settings()))
+    settings = _Settings.from_buffer_copy(before)
+    for name, value in changes.items():
+        setattr(settings, name, value)
+    _call("set_settings", ctypes.byref(settings))
+    try:
+        yield
+    finally:
+        _call("set_settings", ctypes.byref(before))
+
+
+def card_of(nbytes):
+    """Inside, this process can have only so much of each card, as if another held the rest."""
+    return _changed(usable_bytes=nbytes)
+
+
+def pinning_at_most(nbytes):
+    """Inside, so much more can be pinned than is now. torch's own pinned allocator counts too."""
+    return _changed(most_pinned_bytes=pinned_bytes() + nbytes)
+
+
+def lagging(percent=100, seed=0):
+    """Inside, a poll says "not ready" with that chance, unless the host has waited for the work.
+
+    A poll that says "ready" orders the work before all that follows. So 100 finds the most races, but a loop
+    that only polls never ends. A real GPU keeps its own pace.
+    """
+    return _changed(lag_percent=percent, seed=seed) if IS_PRESENT else contextlib.nullcontext()
+
+
 def take_races():
     """The races found since the last call. Any that are never taken make the process exit with status 66."""
-    if not IS_PRESENT:
-        return []
-    _runtime.software_gpu_take_races.restype = ctypes.c_char_p
-    return _runtime.software_gpu_take_races().decode().splitlines()
+    return _call("take_races", returns=ctypes.c_char_p).decode().splitlines() if IS_PRESENT else []
+
+
+def host_waits():
+    """How often the host has blocked so far on work that it did not know to be over, `cudaFree` included."""
+    return _call("host_waits", returns=ctypes.c_size_t)
+
+
+def pinned_bytes():
+    """All that is pinned now, by torch or by anyone else."""
+    return _call("pinned_bytes", returns=ctypes.c_size_t)
