@@ -20,6 +20,7 @@ from recomputed._checkpoint.debug import OpLog
 from recomputed._checkpoint.inputs import Arguments
 from recomputed._checkpoint.modules import ModuleStates
 from recomputed._checkpoint.originals import Loans
+from recomputed._checkpoint.recurrent import RecurrentDropout
 from recomputed._checkpoint.sessions import Active, begin_replay_context
 from recomputed._checkpoint.state import create_recompute_contexts
 from recomputed._graph.opaque import OpaqueCode
@@ -99,7 +100,12 @@ class Call:
         users_hooks = users_hooks or (outer.users_hooks if outer else None)
         self.caches: list[dict[Any, Any]] = []
         self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks, self.caches)
-        self._modules = ModuleStates(captures.layers, reachable, self._environment.preserve_generator)
+        self._rnns = RecurrentDropout(
+            is_wanted=options.preserve_rng_state and bool(self._environment.accelerator)
+        )
+        self._modules = ModuleStates(
+            captures.layers, reachable, self._environment.preserve_generator, self._rnns.before_call
+        )
         self._parameters = [Kept(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
         self._context = contextvars.copy_context()
         self._log = OpLog() if options.debug else None
@@ -128,6 +134,7 @@ class Call:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self._surroundings, "users_hooks", None)
             stack.callback(surroundings.reset, surroundings.set(self._surroundings))
+            stack.callback(self._rnns.end_forward)
             stack.enter_context(own_forward)
             stack.enter_context(self._modules.watching())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
@@ -151,7 +158,7 @@ class Call:
                 "preserve_rng_state=False."
             )
         self._arguments.end_forward()
-        self.obstacle = self._captures.end_forward()
+        self.obstacle = self._captures.end_forward() or self._rnns.obstacle
         self.finished = True
         return result
 
@@ -160,6 +167,7 @@ class Call:
         return self._modules.find_parameter()
 
     def note_saved(self, tensor: torch.Tensor) -> None:
+        self._rnns.note_saved(tensor)
         metadata = _metadata(tensor) if self._options.checks_metadata else None
         self.seen.append((metadata, weakref.ref(_compat.base_or_self(tensor)), _compat.version_of(tensor)))
 
@@ -223,7 +231,9 @@ class Call:
             self._modules.rewind_buffers(hooks.loans)
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(hooks.pack, unpack))
             run = functools.partial(_call_until_enough, self._function, args, kwargs)
-            for context in reversed((*self._replay_contexts, *([log] if log else []))):
+            for context in reversed(
+                (*self._replay_contexts, *([log] if log else []), self._rnns.repeating())
+            ):
                 run = functools.partial(_call_inside, context, run)
             run()
 

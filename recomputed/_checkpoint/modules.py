@@ -128,9 +128,10 @@ class ModuleStates:
         callables: Iterable[object],
         reachable: Sequence[object],
         preserve: Callable[[torch.Generator], None],
+        before_rnn: Callable[[torch.nn.RNNBase], None],
     ) -> None:
         self._states: dict[int, _State] = {}
-        self._preserve = preserve
+        self._preserve, self._before_rnn = preserve, before_rnn
         roots = [module for module in reachable if isinstance(module, Module)]
         # Compiled code calls no hooks, and warns about them. Its modules are found by looking instead.
         self._hooked = not (
@@ -147,6 +148,8 @@ class ModuleStates:
         return next((p for module in self._found for p in module.parameters() if type(p) in _PLAIN), None)
 
     def note(self, module: Module) -> None:
+        if isinstance(module, torch.nn.RNNBase):
+            self._before_rnn(module)
         if id(module) not in self._states:
             state = self._states[id(module)] = _State(module)
             for value in state.switches.values():

@@ -18,6 +18,7 @@ from recomputed._checkpoint.call import surroundings
 from recomputed._checkpoint.policy import OFFLOADS, Policy, PolicyFn, contexts_for_compiler
 from recomputed._checkpoint.policy import SelectiveCheckpointContext as SelectiveCheckpointContext
 from recomputed._checkpoint.state import is_recomputing
+from recomputed._compat import generators
 from recomputed._memory.geometry import make_witness
 from recomputed._memory.packed import Hooked, Kept
 from recomputed._record.ops import Op, describe
@@ -67,7 +68,7 @@ class _Draw(NamedTuple):
         # Anywhere else, the generator is not one that the replay has rewound and will put back.
         with _compat.unobserved():
             if torch.equal(self.generator.get_state(), self.before):
-                self.generator.set_state(self.after)
+                generators.set_state(self.generator, self.after)
 
 
 class _Entry(NamedTuple):

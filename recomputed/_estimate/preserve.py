@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import offload
 from offload.devices import initialized_devices
 from recomputed import _compat
+from recomputed._compat import generators
 from recomputed._record.ops import describe
 from recomputed._record.recipe import tensors_in
 
@@ -34,7 +35,7 @@ class Preserved:
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._gradients: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]] = {}
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
-        self._reseeds: dict[int, Callable[[], object]] = {}
+        self._reseeds: dict[object, Callable[[], object]] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
 
     @contextlib.contextmanager
@@ -91,7 +92,13 @@ class Preserved:
     def note_generator(self, generator: torch.Generator) -> None:
         # Each op is handed a Python object of its own for the same generator.
         if (key := _compat.address_of(generator)) not in self._reseeds:
-            self._reseeds[key] = functools.partial(generator.set_state, generator.get_state())
+            self._reseeds[key] = functools.partial(generators.set_state, generator, generator.get_state())
+
+    def note_rnn_reseed(self, device: torch.device) -> None:
+        """The program had seeded the generator since cuDNN last drew, and its next net has to see that."""
+        known = offload.device_for(device)
+        assert known is not None
+        self._reseeds[device] = functools.partial(generators.ask_for_rnn_reseed, known.default_generator())
 
     def note_writes(self, tensors: list[Any]) -> None:
         with _compat.unobserved(), _compat.no_function_modes():
@@ -161,6 +168,10 @@ class _Watcher(_compat.DispatchMode):
             state.note_writes(tensors_in(op.argument(name, args, kwargs)))
         if (generator := op.argument("generator", args, kwargs)) is not None:
             state.note_generator(generator)
+        if func is generators.RUN_RNN:
+            state.note_writes([op.argument("dropout_state", args, kwargs)])
         result = func(*args, **kwargs)
+        if func is generators.SEED_RNN:
+            state.note_rnn_reseed(result.device)
         state.note_results(tensors_in(result), arguments)
         return result

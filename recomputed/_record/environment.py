@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+import offload
 from recomputed import _compat
-from recomputed._compat import settings
+from recomputed._compat import generators, settings
 from recomputed._compat.autocast import Autocast
 from recomputed._compat.settings import Settings
 
@@ -66,7 +67,7 @@ class Environment:
     def preserve_generator(self, generator: torch.Generator) -> None:
         """Call it before the region's first draw from `generator`."""
         if self._preserves:
-            self._preserve(generator, (generator.get_state, generator.set_state))
+            self._preserve(generator, _generator_source(generator))
 
     def _preserve(self, key: object, source: _Source) -> None:
         if key not in self._random_states:
@@ -99,7 +100,13 @@ def _is_initialized(device: torch.device) -> bool:
     return hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()
 
 
+def _generator_source(generator: torch.Generator) -> _Source:
+    return generator.get_state, functools.partial(generators.set_state, generator)
+
+
 def _device_source(device: torch.device) -> _Source:
+    if (known := offload.device_for(device)) is not None:
+        return _generator_source(known.default_generator())
     module = torch.get_device_module(device)
     return functools.partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)
 

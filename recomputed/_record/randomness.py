@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from offload.errors import is_out_of_memory
 from recomputed import _compat
+from recomputed._compat import generators
 
 _T = TypeVar("_T")
 
@@ -41,10 +42,10 @@ class Draw(NamedTuple):
             try:
                 return self._repeat(self.generator, run, op)
             finally:
-                self.generator.set_state(now)
+                generators.set_state(self.generator, now)
 
     def _repeat(self, generator: torch.Generator, run: Callable[[torch.Generator], _T], op: object) -> _T:
-        generator.set_state(self.before)
+        generators.set_state(generator, self.before)
         result = run(generator)
         with _compat.unobserved():
             if not torch.equal(generator.get_state(), self.after):
@@ -62,6 +63,6 @@ def watch_draw(generator: torch.Generator, run: Callable[[], Any]) -> tuple[Any,
             result = run()
         except RuntimeError as error:
             if is_out_of_memory(error):
-                generator.set_state(before)
+                generators.set_state(generator, before)
             raise
         return result, Draw(generator, before, generator.get_state())
