@@ -10,15 +10,11 @@ has no way to report a failure. So a storage that is about to be written becomes
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import errno
 import mmap
 import os
 import sys
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -26,14 +22,11 @@ from offload import pages
 from offload.cpu import CpuDevice
 from offload.directory import StrPath, default_directory
 from offload.errors import OffloadError
-from offload.extents import Extents
+from offload.home_file import HomeFile
 from offload.homes import Home, Homes, Place, Swap, occupied
-from offload.spill_file import memory_at
 from offload.store import Store
 from offload.torch_private import storage_at
 
-# The system reads no more than about this much ahead for one request.
-_READ_AHEAD_BYTES = 512 << 10
 _OWNERS = "_offload_owners"
 
 
@@ -43,53 +36,43 @@ class MappedHomes(Homes):
 
     def __init__(self, device: CpuDevice, store: Store, swap: Swap, directory: StrPath | None) -> None:
         super().__init__(store, swap)
-        self.device, self.fd = device, -1
-        self.vacated: collections.deque[tuple[int, int]] = collections.deque()
-        self._directory = directory
-        self._extents = Extents(sys.maxsize)
-        self._file_bytes = 0
+        self.device, self._directory = device, directory
+        self._file: HomeFile | None = None
 
     @property
     def space_bytes(self) -> int:
-        return self._file_bytes
+        return 0 if self._file is None else self._file.nbytes
 
     def _new_home(self, storage: torch.UntypedStorage) -> Home:
-        while self.vacated:
-            self._extents.give_back(*self.vacated.popleft())
         start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
         span = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        offset = self._extents.take(span)
-        assert offset is not None
+        file = self._file_of(span)
+        offset = file.take(span)
         try:
             self.reserve(offset + span)
         except OffloadError:
-            self._extents.give_back(offset, span)
+            file.give_back(offset, span)
             raise
-        return MappedHome(self, storage, start, span, offset)
+        return MappedHome(self, storage, start, span, file, offset)
 
     def reserve(self, space_bytes: int) -> None:
-        # A write through the mapping that finds the disk full kills the process.
-        if space_bytes <= self._file_bytes:
-            return
-        self._claim_or_raise(space_bytes)
+        if space_bytes > 0:
+            self._file_of(space_bytes)
+
+    def _file_of(self, least_bytes: int) -> HomeFile:
+        self._claim_or_raise(least_bytes)
         if sys.platform != "linux":
             raise OffloadError("on a CPU they can only be moved under Linux")
         self._directory = self._directory or default_directory()
         try:
-            if self.fd < 0:
-                with tempfile.TemporaryFile(dir=self._directory, prefix="offload-") as file:
-                    self.fd = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self.fd).atexit = False
-            try:
-                os.posix_fallocate(self.fd, self._file_bytes, space_bytes - self._file_bytes)
-            except OSError:
-                os.ftruncate(self.fd, self._file_bytes)  # It keeps what it got, which a checkpoint needs.
-                raise
+            file = self._file = self._file or HomeFile(self._directory)
+            if least_bytes > file.nbytes:
+                file.grow_to(least_bytes)
         except OSError as error:
             raise OffloadError(
-                f"could not reserve {space_bytes} bytes in {self._directory}: {error}"
+                f"could not reserve {least_bytes} bytes in {self._directory}: {error}"
             ) from None
-        self._file_bytes = space_bytes
+        return file
 
     def sweep(self) -> None:
         for home in list(self.all):
@@ -98,9 +81,9 @@ class MappedHomes(Homes):
                 home.send()
 
     def check(self) -> None:
-        if self.all:
+        if self.all and self._file is not None:
             try:
-                pages.raise_failed_writeback(self.fd)
+                self._file.check()
             except OSError as error:
                 raise OffloadError(f"the disk under {self._directory} has failed a write: {error}") from None
 
@@ -109,9 +92,15 @@ class MappedHome(Home):
     homes: MappedHomes
 
     def __init__(
-        self, homes: MappedHomes, storage: torch.UntypedStorage, address: int, span: int, offset: int
+        self,
+        homes: MappedHomes,
+        storage: torch.UntypedStorage,
+        address: int,
+        span: int,
+        file: HomeFile,
+        offset: int,
     ) -> None:
-        self._range, self._offset = (address, span), offset
+        self._range, self._file, self._offset = (address, span), file, offset
         self._is_mapped = self._is_read_ahead = False
         #: Whether NumPy or a loaded file may still show this memory when the storage is gone.
         self._is_borrowed = not storage.resizable()
@@ -129,7 +118,7 @@ class MappedHome(Home):
             pages.page_out(*self._range)
         else:
             try:
-                self._copy(os.pwritev, self._range[0])
+                self._file.write(self._offset, *self._range)
                 with self._mapped_if_interrupted():
                     self._map()
             except OSError as error:
@@ -140,8 +129,7 @@ class MappedHome(Home):
     def fetch(self) -> None:
         if not self._is_read_ahead:
             self._is_read_ahead = True
-            for start in range(self._offset, self._offset + self._range[1], _READ_AHEAD_BYTES):
-                os.posix_fadvise(self.homes.fd, start, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+            self._file.read_ahead(self._offset, self._range[1])
 
     def use(self, *, writes: bool) -> None:
         was_away, self._is_read_ahead = self.place is Place.AWAY, False
@@ -171,17 +159,19 @@ class MappedHome(Home):
     def stop_writing_through(self) -> None:
         if self._is_mapped:
             self._is_mapped = False
-            pages.map_file(*self._range, self.homes.fd, self._offset, writes_through=False)
+            pages.map_file(*self._range, self._file.fd, self._offset, writes_through=False)
 
     def _map(self) -> None:
-        pages.map_file(*self._range, self.homes.fd, self._offset)
+        pages.map_file(*self._range, self._file.fd, self._offset)
         self._is_mapped = True
 
     def _unmap(self) -> None:
         pages.page_out(*self._range)
         try:
             with self._mapped_if_interrupted():
-                pages.map_filled(*self._range, lambda address: self._copy(os.preadv, address))
+                pages.map_filled(
+                    *self._range, lambda address: self._file.read(self._offset, address, self._range[1])
+                )
                 self._is_mapped = False
         except OSError as error:
             raise OffloadError(f"a read from the disk failed: {error}") from None
@@ -195,13 +185,6 @@ class MappedHome(Home):
             self._map()
             raise
 
-    def _copy(self, call: Callable[[int, list[memoryview], int], int], address: int) -> None:
-        memory, done = memory_at(address, self._range[1]), 0
-        while done < len(memory):
-            if not (moved := call(self.homes.fd, [memory[done:]], self._offset + done)):
-                raise OSError(errno.EIO, f"only {done} of {len(memory)} bytes were transferred")
-            done += moved
-
     def _vacate(self) -> None:
         if self._is_mapped and self._is_borrowed and self.is_lasting:
             # A whole model may be dying, for which there is no room. It keeps its part of the file instead.
@@ -211,7 +194,7 @@ class MappedHome(Home):
                 self._unmap()
             elif self._is_mapped:
                 pages.map_zeros(*self._range)
-            self.homes.vacated.append((self._offset, self._range[1]))
+            self._file.give_back(self._offset, self._range[1])
         self._owner = None
 
 

@@ -20,6 +20,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+from offload import libc
 from offload.directory import StrPath
 from offload.extents import PAGE, whole_pages
 
@@ -62,12 +63,8 @@ class SpillFile:
 
     def preallocate(self, offset: int, nbytes: int) -> None:
         """Claim blocks now: writes that extend a file are slower, and find a full disk later."""
-        if hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(self._fd, offset, nbytes)
-            except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
-                    raise
+        if sys.platform == "linux":
+            libc.fallocate(self._fd, offset, nbytes)
 
     def write(self, offset: int, ranges: Sequence[tuple[int, int]]) -> None:
         """Write each (address, nbytes) to its `span_bytes`, one after another from `offset`."""

@@ -332,13 +332,13 @@ def failing(code):
     return fail
 
 
-@pytest.mark.parametrize("call", ["posix_fallocate", "pwritev"])
+@pytest.mark.parametrize("call", ["offload.libc.fallocate", "os.pwritev"])
 def test_after_a_failed_write_all_is_whole_and_the_disk_is_tried_again(call, monkeypatch):
     expected = start()
     expected.step(4)
     loop = start(on_disk())
     with monkeypatch.context() as patch:
-        patch.setattr(os, call, failing(errno.ENOSPC))
+        patch.setattr(call, failing(errno.ENOSPC))
         with pytest.warns(RuntimeWarning, match="No space left.*Nothing is lost") as caught:
             loop.step(2)
     assert len(caught) == 1
@@ -361,7 +361,7 @@ def test_a_write_that_fails_later_in_the_system_is_loud(monkeypatch):
     loop = start(on_disk())
     loop.step()
     before = loop.outcome()["state"]
-    monkeypatch.setattr(pages, "raise_failed_writeback", failing(errno.EIO))
+    monkeypatch.setattr("offload.home_file.HomeFile.check", failing(errno.EIO))
     with pytest.raises(OffloadError, match="Resume from the last checkpoint"):
         loop.step()
     assert not any(map(is_in_a_file, loop.model.parameters()))

@@ -9,24 +9,26 @@ import threading
 from collections.abc import Iterator
 from unittest import mock
 
+from offload import libc
 from offload.disk_queue import DiskQueue
 from offload.request import Request
 from offload.service import on_service_thread
 
-_CALLS = {"write": "pwritev", "read": "preadv", "grow": "posix_fallocate"}
+_CALLS = {"write": "pwritev", "read": "preadv"}
 
 
 @contextlib.contextmanager
 def failing(kind: str, code: int = errno.EIO, *, after: int = 0) -> Iterator[None]:
     """Every "write", "read" or "grow" but the first `after` fails with `code`."""
-    real, passes = getattr(os, _CALLS[kind]), iter(range(after))
+    owner, name = (libc, "fallocate") if kind == "grow" else (os, _CALLS[kind])
+    real, passes = getattr(owner, name), iter(range(after))
 
     def call(*args):
         if next(passes, None) is None:
             raise OSError(code, os.strerror(code))
         return real(*args)
 
-    with mock.patch.object(os, _CALLS[kind], call):
+    with mock.patch.object(owner, name, call):
         yield
 
 

@@ -37,9 +37,7 @@ def test_it_grows_in_steps_up_to_the_cap_and_reuses_its_space(store):
     assert sizes == {16 * MiB, 32 * MiB, 40 * MiB}
 
 
-@pytest.mark.parametrize(
-    "missing", [["O_DIRECT"], ["O_DIRECT", "pwritev", "preadv", "posix_fallocate", "posix_fadvise"]]
-)
+@pytest.mark.parametrize("missing", [["O_DIRECT"], ["O_DIRECT", "pwritev", "preadv", "posix_fadvise"]])
 def test_it_works_where_the_system_lacks(store, monkeypatch, missing):
     for name in missing:
         monkeypatch.delattr(os, name)
