@@ -28,6 +28,7 @@ import torch
 
 from recomputed._compat.settings import Settings
 from recomputed._graph import rows
+from recomputed._native import trust
 
 _log = logging.getLogger("recomputed")
 
@@ -36,6 +37,7 @@ _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 _ON, _OFF = ("", "1", "true", "on", "yes"), ("0", "false", "off", "no")
+_ONLY_OWNER_WRITES = 0o755
 _GET_A_COMPILER = (
     "Install a C++20 compiler and Python's headers (on Debian, g++ and python3-dev; on macOS, run "
     "xcode-select --install), or name a compiler in CXX."
@@ -69,7 +71,10 @@ def load() -> Any:
 def _load_once() -> tuple[Any, list[str]]:
     folder = _cache_folder()
     try:
-        module = _import(_whole_library(folder) or _build_once(folder))
+        _check_private(folder)
+        library = _whole_library(folder) or _build_once(folder)
+        _check_private(folder, library)
+        module = _import(library)
         Settings.version = module.settings_version
         return module, []
     except _Unavailable as failure:
@@ -78,6 +83,15 @@ def _load_once() -> tuple[Any, list[str]]:
     except (OSError, NotImplementedError) as error:
         remedy = "Set RECOMPUTED_CACHE_DIR to a directory where you can write and lock files."
         return None, [f"The cache in {folder} cannot be used: {error}\n{remedy}"]
+
+
+def _check_private(folder: Path, *files: Path) -> None:
+    if (path := trust.writable_by_others(folder, *files)) is not None:
+        raise _Unavailable(
+            f"Another user can write to {path}, and so could replace the compiled library.\nSet "
+            "RECOMPUTED_CACHE_DIR to a directory that only you can write, or if that one is yours, run "
+            f"chmod go-w {shlex.quote(str(path))}."
+        )
 
 
 def _import(library: Path) -> Any:
@@ -110,7 +124,7 @@ def _cache_folder() -> Path:
         _SUFFIX,
     )
     cache = os.environ.get("RECOMPUTED_CACHE_DIR") or platformdirs.user_cache_dir("recomputed")
-    return Path(os.path.expanduser(cache), _digest(repr(identity).encode()))
+    return Path(os.path.realpath(Path(os.path.expanduser(cache), _digest(repr(identity).encode()))))
 
 
 def _digest(content: bytes) -> str:
@@ -132,7 +146,10 @@ def _whole_library(folder: Path) -> Path | None:
 
 
 def _build_once(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
+    for path in (*reversed(folder.parents), folder):
+        if not path.is_dir():
+            path.mkdir(mode=_ONLY_OWNER_WRITES, exist_ok=True)
+    _check_private(folder)  # In /tmp, someone else may have made it first.
     # The system releases this lock when its holder dies, and the library appears only once it is whole.
     with filelock.FileLock(folder / "lock"):
         if library := _whole_library(folder):
@@ -148,6 +165,7 @@ def _build_once(folder: Path) -> Path:
                 library = compile_in(Path(scratch), "-O1")
             except subprocess.CalledProcessError as error:
                 raise _explain(error, folder / "build.log") from error
+            library.chmod(library.stat().st_mode & _ONLY_OWNER_WRITES)
             return library.replace(folder / _name_for(library))
 
 

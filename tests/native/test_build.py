@@ -22,7 +22,7 @@ import filelock
 import pytest
 import torch
 
-from recomputed._native import build
+from recomputed._native import build, trust
 from tests.models import Stack, train
 from tests.scheduler.leftovers import assert_clean
 from tests.support import assert_exact, scheduler_with
@@ -287,6 +287,51 @@ def test_a_read_only_cache_that_has_the_library_is_used(machine):
     assert machine.run() == BUILT
     machine.make_cache_read_only()
     assert machine.run(obey_permissions) == CACHED
+
+
+@pytest.mark.parametrize("level", [0, 1, 2], ids=["the library", "its folder", "the cache"])
+def test_a_library_that_others_can_replace_is_not_loaded(machine, level):
+    assert machine.run() == BUILT
+    path = (machine.library(), *machine.library().parents)[level]
+    path.chmod(0o757)
+    warning = only_warning(machine.run())
+    assert f"Another user can write to {path}," in warning and f"chmod go-w {path}" in warning
+    path.chmod(0o755)
+    assert machine.run() == CACHED
+
+
+def allow_everyone(parent):
+    os.umask(0)
+
+
+def test_what_it_builds_is_private_under_any_umask_and_in_a_folder_like_tmp(machine):
+    machine.cache.mkdir()
+    machine.cache.chmod(0o1777)
+    machine.set_compiler('cat "$library" > "$output"')
+    assert machine.run(allow_everyone, RECOMPUTED_CACHE_DIR=str(machine.cache / "a/b")) == BUILT
+
+
+def test_a_link_is_judged_by_where_it_leads_and_nothing_is_built_there(machine):
+    (machine.folder / "open/inner").mkdir(parents=True)
+    (machine.folder / "open").chmod(0o777)
+    machine.cache.symlink_to(machine.folder / "open/inner")
+    assert f"can write to {machine.folder / 'open'}," in only_warning(machine.run())
+    assert not machine.builds() and not list(machine.cache.iterdir())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="gives a folder away")
+def test_another_owner_counts_and_so_does_a_group_that_is_not_the_users_alone(tmp_path):
+    for owner, group, is_open in [(0, 0, False), (12345, 0, True), (0, 1, True), (0, 12345, True)]:
+        os.chown(tmp_path, owner, group)
+        tmp_path.chmod(0o775)
+        assert trust.writable_by_others(tmp_path / "cache") == (tmp_path if is_open else None)
+
+
+def test_folders_above_the_home_directory_do_not_count(tmp_path, monkeypatch):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("HOME", str(tmp_path / "me"))
+    assert trust.writable_by_others(tmp_path / "me/cache") is None
+    assert trust.writable_by_others(tmp_path / "you/cache") == tmp_path
 
 
 def test_a_file_system_without_locks_names_the_setting(machine):
