@@ -20,14 +20,14 @@ from torch.utils._pytree import tree_unflatten
 from examples.benchmarks.modelled import kernels
 from examples.benchmarks.modelled.allocator import Block, CachingAllocator
 from examples.benchmarks.modelled.clock import HostClock, TimedStopwatch, TimedStream
+from examples.benchmarks.modelled.stand_in import StandIn
+from examples.benchmarks.modelled.traits import traits_of
 from offload.cuda import CudaDevice
 from offload.torch_private import storage_at
 from recomputed import _compat
 from recomputed._demo.decoder import DecoderSize, build_decoder
 from recomputed._demo.workload import Workload
 from recomputed._step.native_run import NativeRun
-from tests.simulated.kernels import traits_of
-from tests.simulated.stand_in import StandIn
 
 GiB = 1 << 30
 CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from tests.simulated.kernels import traits_of
+from examples.benchmarks.modelled.traits import traits_of
 
 # What large kernels reach on an H100 SXM: about two thirds of its bf16 peak, and four fifths of its memory's.
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 650e12, 2.7e12
