@@ -36,7 +36,8 @@ def pytest_configure(config):
     if _is_on_gpu(config):
         if not torch.cuda.is_available():
             raise pytest.UsageError("--device cuda was given, but torch finds no GPU. `.ci/cuda` needs none.")
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if not software_gpu.IS_PRESENT:  # Its matmuls repeat themselves with the usual, smaller workspace.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         for line in gpu_suite.WARNINGS:
             config.addinivalue_line("filterwarnings", line)
     # Now, so that no test sees its line of progress. A failed build is a warning, and so an error.

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from recomputed import checkpoint, never_recompute
+
 WIDTH, VOCABULARY = 32, 48
 
 
@@ -105,6 +107,48 @@ class Stack(nn.Module):
     def forward(self, rows=128):
         weight = self.layers[0][0].weight
         return self.layers(torch.randn(rows, weight.shape[1], device=weight.device)).sum()
+
+
+@never_recompute
+class Opaque(torch.autograd.Function):
+    """Only a region can replay it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (cosine,) = ctx.saved_tensors
+        return gradient * cosine
+
+
+class Blocks(nn.Module):
+    """Residual blocks with dropout."""
+
+    def __init__(self, count=5, *, regions=False):
+        super().__init__()
+        self.regions = regions
+        self.ups = nn.ModuleList(nn.Linear(WIDTH, 2 * WIDTH) for _ in range(count))
+        self.downs = nn.ModuleList(nn.Linear(2 * WIDTH, WIDTH) for _ in range(count))
+
+    def block(self, number, x):
+        y = self.ups[number](F.layer_norm(x, (WIDTH,)))
+        y = Opaque.apply(y) if self.regions else F.silu(y)
+        # The kernel of a GPU, which takes no generator.
+        y = torch.native_dropout(y, 0.1, True)[0]
+        return x + self.downs[number](y) * (y.repeat(1, 2)[:, :1])
+
+    def forward(self, length):
+        x = torch.randn(4 * length, WIDTH, device=self.ups[0].weight.device)
+        for number in range(len(self.ups)):
+            x = (
+                checkpoint(self.block, number, x, use_reentrant=False)
+                if self.regions
+                else self.block(number, x)
+            )
+        return x.square().mean()
 
 
 def train(length):

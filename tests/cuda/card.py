@@ -1,11 +1,13 @@
-"""Looks at the card, and prepares it, through torch alone."""
+"""Looks at the card, and prepares it, as a program would."""
 
 import contextlib
 import gc
+from unittest import mock
 
 import pytest
 import torch
 
+from offload.cuda import CudaDevice
 from tests import software_gpu
 from tests.support import MiB
 
@@ -20,14 +22,20 @@ def start_afresh():
     torch.cuda.reset_peak_memory_stats()
 
 
-def has_expandable_segments():
+def registered_bytes():
+    """What is pinned, apart from torch's own cache, which even `item()` adds to."""
+    return software_gpu.pinned_bytes() - torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+
+def has_side_stream():
+    """The scheduler goes without it under expandable segments."""
     torch.empty(1, device="cuda")
-    return any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+    return not any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
 def skip_without_side_stream():
-    if has_expandable_segments():
-        pytest.skip("the side stream is off under expandable segments")
+    if not has_side_stream():
+        pytest.skip("this allocator has no side stream")
 
 
 def other_card():
@@ -73,7 +81,14 @@ def room_for(nbytes):
 
 
 @contextlib.contextmanager
-def racing():
-    """The code inside must race."""
-    yield
-    assert software_gpu.take_races(), "no race was found"
+def streams_made():
+    """The streams that the library makes inside, as torch's own objects."""
+    made, new_stream = [], CudaDevice.new_stream
+
+    def note_and_return(device):
+        stream = new_stream(device)
+        made.append(stream.raw)
+        return stream
+
+    with mock.patch.object(CudaDevice, "new_stream", note_and_return):
+        yield made

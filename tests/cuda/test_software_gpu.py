@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests import software_gpu
 from tests.software_gpu import take_races
@@ -61,6 +62,15 @@ def test_pinning_is_counted_and_refused_past_its_limit():
         with pytest.raises(RuntimeError, match="out of memory"):
             torch.empty(256 * MiB, dtype=torch.uint8, pin_memory=True)
     assert software_gpu.pinned_bytes() == before
+
+
+def test_an_error_that_nobody_clears_is_blamed_on_the_next_kernel():
+    x, buffer = torch.ones(2, device="cuda"), torch.empty(MiB, dtype=torch.uint8)
+    with software_gpu.pinning_at_most(0):
+        assert int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), MiB, 0))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        x.sin()
+    x.sin()
 
 
 def test_an_op_that_runs_out_of_memory_has_changed_nothing():
@@ -213,8 +223,6 @@ torch.cuda.empty_cache()
 
 
 def llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes))
 

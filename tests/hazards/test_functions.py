@@ -13,7 +13,6 @@ from torch import nn
 
 from recomputed import BudgetError, CheckpointError, never_recompute
 from tests.hazards.kernels import through_numpy, through_pointer
-from tests.simulated import SimulatedAccelerator
 from tests.support import assert_exact, outcome, recomputing, saved_bytes, scheduler_with
 
 WIDTH, DEPTH, STEPS = 32, 6, 5
@@ -28,7 +27,7 @@ class Layers(nn.Module):
         self.register_buffer("running", torch.ones(WIDTH))
 
     def forward(self):
-        x = torch.randn(WIDTH, WIDTH)
+        x = torch.randn(WIDTH, WIDTH, device=self.running.device)
         for linear in self.linears:
             x = self.layer(self, linear(x)).sin().cos()
         return x.sum()
@@ -329,8 +328,7 @@ def drifting_function():
     return tanh_function(lambda out, x: kernel(out, x + float(shift[0]))), shift
 
 
-@pytest.mark.parametrize("where", [contextlib.nullcontext, SimulatedAccelerator])
-def test_a_kernel_that_behaves_differently_later_raises_once(path, where):
+def test_a_kernel_that_behaves_differently_later_raises_once(path):
     function, shift = drifting_function()
     model, scheduler = Layers(lambda model, x: function.apply(x)), recomputing()
 
@@ -340,7 +338,7 @@ def test_a_kernel_that_behaves_differently_later_raises_once(path, where):
         shift[0] = 1e-3
         loss.backward()
 
-    with where(), contextlib.closing(scheduler):
+    with contextlib.closing(scheduler):
         assert assert_exact(model, step, scheduler, STEPS).path == path
         with pytest.raises(CheckpointError, match=r"Tanh does not repeat itself.*never_recompute"):
             outcome(model, drifting_step, scheduler)

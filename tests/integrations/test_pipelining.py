@@ -16,7 +16,7 @@ from torch.distributed.pipelining import schedules
 import recomputed
 from recomputed import BudgetError
 from recomputed.integrations.pipelining import attach
-from tests.streams.runs import Opaque
+from tests.models import Opaque
 from tests.support import KiB, assert_identical, offloading, recomputing, scheduler_with
 
 WIDTH, ROWS, MICROBATCHES = 32, 64, 4

@@ -10,8 +10,7 @@ from torch import nn
 
 from examples.benchmarks.fused import Norm, Rope, SwiGLU
 from recomputed import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from tests.models import WIDTH, ConvNet, Decoder, EncoderDecoder, Stack
-from tests.streams.runs import Blocks, Opaque
+from tests.models import WIDTH, Blocks, ConvNet, Decoder, EncoderDecoder, Opaque, Stack
 from tests.support import always, assert_identical, outcome, saved_bytes, scheduler_with
 
 SETTLING_STEPS = 6

@@ -21,8 +21,6 @@ from recomputed._step.native_run import NativeRun
 from tests.models import ConvNet, Decoder, Stack, train
 from tests.native.programs import CASES, SETTLING_STEPS, assert_step_is_exact
 from tests.scheduler.leftovers import assert_clean
-from tests.simulated import SimulatedAccelerator
-from tests.streams.runs import Run
 from tests.support import always, assert_exact, assert_identical, outcome, saved_bytes, scheduler_with
 
 RECOMPUTE = always(CheckpointPolicy.PREFER_RECOMPUTE)
@@ -219,34 +217,3 @@ def test_every_setting_is_noticed(setting):
             pytest.skip(str(error))
         loss.backward(gradient)
     assert set(seen) == {before}
-
-
-@pytest.mark.parametrize("side_stream", [True, False])
-@pytest.mark.parametrize("progress", [0, 0.5])
-@pytest.mark.parametrize(
-    ("model", "tier", "policy"),
-    [
-        ("blocks", "none", "planner"),
-        ("convnet", "none", "recompute"),
-        ("regions", "none", "planner"),
-        ("stack", "host", "offload"),
-        ("decoder", "host", "planner"),
-    ],
-)
-def test_on_the_simulated_accelerator(model, tier, policy, progress, side_stream):
-    paths = []
-    run = Run(model, 0.6, tier, policy, side_stream, progress=progress, steps=7)
-    run.check(lambda device, report: paths.append(report.path))
-    assert "native" in paths
-
-
-def test_on_an_accelerator_that_runs_out_of_memory_it_evicts():
-    model, scheduler = Stack(layers=16), scheduler_with()
-    expected = outcome(model, train(1024), contextlib.nullcontext())
-    with SimulatedAccelerator(progress=0, capacity_bytes=16 * 2**20):
-        assert assert_exact(model, train(1024), scheduler, 3).path == "native"
-        taken = torch.ones(10 * 2**20, dtype=torch.uint8)
-        actual = outcome(model, train(1024), scheduler)
-        assert scheduler.report().recomputed_bytes > 0
-        del taken
-    assert_identical(actual, expected)

@@ -10,8 +10,8 @@ KiB, MiB = 1 << 10, 1 << 20
 
 
 def payload(nbytes: int, seed: int = 0, device: torch.device | str = "cpu") -> torch.Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(0, 255, (nbytes,), dtype=torch.uint8, generator=generator).to(device)
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randint(0, 255, (nbytes,), dtype=torch.uint8, generator=generator, device=device)
 
 
 def offload_payload(store: Store, nbytes: int, seed: int = 0) -> Parcel:

@@ -1,7 +1,6 @@
 """Under a scheduler a region is a permission to replay, and the way to a budget for opaque code."""
 
 import contextlib
-import itertools
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch.distributed
 
 from recomputed import (
     BudgetError,
-    CheckpointPolicy,
     checkpoint,
     recompute_handle,
     recompute_handle_collector_ctx,
@@ -26,7 +24,6 @@ from tests.regions.programs import (
     directly,
     train,
 )
-from tests.simulated import SimulatedAccelerator
 from tests.support import offloading, recomputing, scheduler_with
 
 
@@ -178,22 +175,6 @@ async def test_an_awaited_backward_replays_regions(device):
     assert all(map(torch.equal, (p.grad for p in model.parameters()), expected))
     assert model.replays() == [1, 1, 1, 1]
     scheduler.close()
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("host", [0, "16MiB"])
-def test_regions_on_a_side_stream(seed, host):
-    # The planner would offload nothing this small.
-    answers = itertools.cycle([CheckpointPolicy.PREFER_CPU_OFFLOAD, None, None])
-    policy = (lambda saved: next(answers)) if host else None
-    with (
-        SimulatedAccelerator(seed),
-        contextlib.closing(scheduler_with(20 * TENSOR_BYTES, host=host, policy=policy)) as scheduler,
-    ):
-        assert_as_plain(Tower(6, depth=4), train, scheduler, steps=3)
-        report = scheduler.report()
-    assert report.recomputed_bytes > 0
-    assert (report.reloads_ahead if host else report.replays_ahead) > 0
 
 
 @pytest.mark.parametrize("writes_input", [False, True])

@@ -33,7 +33,6 @@ from tests.regions.programs import (
     train,
 )
 from tests.regions.test_identity import Tagged, plain
-from tests.simulated import SimulatedAccelerator
 from tests.support import assert_identical, scheduler_with
 
 aten = torch.ops.aten
@@ -257,17 +256,6 @@ def test_on_cpu_with_no_tier_the_tensor_is_kept(answer):
             y = selective(for_matmuls(answer))(block, batch("cpu"))
         assert block.alive() == 2
         del y
-
-
-@pytest.mark.parametrize("answer", OFFLOADS, ids=str)
-def test_an_accelerator_offloads_without_a_scheduler(answer):
-    call = selective(for_matmuls(answer))
-    with SimulatedAccelerator(progress=1.0):
-        model = Tower(8)
-        loss = model(call)
-        assert sum(block.alive() for block in model.blocks) <= 3
-        loss.backward()
-        assert_as_plain(Tower(dropout=0.2), train, call=call, steps=2)
 
 
 def test_must_save_binds_the_scheduler(device):

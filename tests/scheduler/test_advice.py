@@ -12,16 +12,13 @@ from torch import nn
 from offload.cpu import CpuDevice
 from recomputed import (
     BudgetError,
-    CheckpointPolicy,
-    MemoryBudget,
     RecomputeScheduler,
     checkpoint,
     never_recompute,
 )
 from recomputed._step import slowdown
 from tests.models import ConvNet, Decoder, MixtureOfExperts, Stack
-from tests.simulated import SimulatedAccelerator
-from tests.support import KiB, always, scheduler_with
+from tests.support import KiB, scheduler_with
 
 
 @never_recompute
@@ -196,36 +193,6 @@ def test_after_backward_runs_out_of_memory_the_next_steps_keep_less_for_a_while(
         step(10)
     assert step(10) <= 10
     assert [step(12) for _ in range(9)][-1] == 12
-
-
-def test_after_backward_runs_out_of_memory_a_replay_leaves_nothing_beside_its_result():
-    nbytes, weight = 4 * 256 * 256, nn.Parameter(torch.ones(256, 256))
-
-    class Hungry(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x.sum()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            (x,) = ctx.saved_tensors
-            if device.used_bytes() > 2.5 * nbytes:
-                raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
-            return gradient.expand_as(x)
-
-    def step():
-        with scheduler:
-            Hungry.apply((2 * weight).sin()).backward()
-
-    with SimulatedAccelerator() as device:
-        scheduler = RecomputeScheduler(
-            MemoryBudget(total="1GiB", host=0), policy=always(CheckpointPolicy.PREFER_RECOMPUTE)
-        )
-        with pytest.raises(BudgetError, match="The next step keeps fewer"):
-            step()
-        step()
-        assert torch.equal(weight.grad, 2 * (2 * weight).cos())
 
 
 def test_accelerates_finder_shrinks_the_batch():

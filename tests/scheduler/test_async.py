@@ -6,10 +6,19 @@ import threading
 import pytest
 import torch
 
-from recomputed import checkpoint, recompute_session_ctx
+from recomputed import CheckpointPolicy, checkpoint, recompute_session_ctx
 from tests.models import Decoder, Stack, train
 from tests.scheduler.leftovers import assert_clean
-from tests.support import KiB, assert_identical, offloading, outcome, recomputing, saved_bytes, scheduler_with
+from tests.support import (
+    KiB,
+    always,
+    assert_identical,
+    offloading,
+    outcome,
+    recomputing,
+    saved_bytes,
+    scheduler_with,
+)
 
 WAYS = {"recompute": recomputing, "offload": offloading, "planner": lambda: scheduler_with(500 * KiB)}
 
@@ -249,3 +258,31 @@ async def test_an_async_hook_runs_on_the_callers_loop_and_its_failure_arrives(de
 async def test_backward_needs_a_tensor():
     with pytest.raises(TypeError, match="needs the loss tensor"):
         await scheduler_with().backward(1.0)
+
+
+def test_an_async_backward_leaves_the_devices_autograd_thread_to_other_tasks():
+    weight, shares_threads = torch.ones(4, requires_grad=True), []
+    scheduler = scheduler_with()
+
+    async def step():
+        async with scheduler:
+            y = weight.exp()
+            y.register_hook(lambda _: shares_threads.append(torch.autograd.is_multithreading_enabled()))
+            await scheduler.backward(y.sum())
+
+    asyncio.run(step())
+    assert shares_threads == [False]
+
+
+def test_an_async_hook_that_blocks_does_not_hold_up_the_disk():
+    scheduler = scheduler_with(100 * KiB, disk="64MiB", policy=always(CheckpointPolicy.PREFER_CPU_OFFLOAD))
+    backward_is_over, waits = threading.Event(), []
+
+    async def hook(event):
+        waits.append(backward_is_over.wait(60))
+
+    scheduler.register_prefetch_hook(hook)
+    with scheduler:
+        Stack()().backward()
+        backward_is_over.set()
+    assert len(waits) > 4 and all(waits)

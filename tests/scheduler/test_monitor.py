@@ -1,13 +1,16 @@
 """The monitor's looks, margins and memory, on a machine and a clock that the tests move."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from recomputed import BudgetError, RecomputeScheduler
 from recomputed._budget import monitor as monitor_module
 from recomputed._budget.lesson import Lesson
 from recomputed._budget.monitor import Monitor
 from recomputed._budget.outlook import Outlook
+from tests.models import Stack
 from tests.support import MiB
 
 GiB = 1024 * MiB
@@ -104,3 +107,12 @@ def test_a_lesson_lapses_within_ten_steps_and_lasts_longer_if_the_trouble_comes_
             lesson.count_step()
             lifetimes[-1] += 1
     assert lifetimes == [9, 33, 9]
+
+
+def test_total_binds_the_host_only_once_a_step_has_stayed_there():
+    model, scheduler = Stack(), RecomputeScheduler("1MiB")
+    with mock.patch("recomputed._step.steps.initialized_devices", lambda: ["a GPU"]):
+        with scheduler:
+            model(256).backward()
+        with pytest.raises(BudgetError, match="total="), scheduler:
+            model(256).backward()

@@ -1,5 +1,6 @@
 import itertools
 import statistics
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,6 +8,7 @@ from recomputed._graph.log import ValueInfo
 from recomputed._graph.rows import Action
 from recomputed._plan.pattern import Pattern
 from recomputed._plan.planner import make_plan
+from recomputed._plan.side_stream import SideStreamTrial
 from recomputed._plan.trace import Link, Trace, TracedOp, TracedValue
 from tests.support import MiB
 
@@ -98,3 +100,14 @@ def test_it_is_close_to_an_exact_solver():
     assert len(step_gaps) >= 9
     assert min(step_gaps) > -1e-6
     assert statistics.mean(step_gaps) < 0.05
+
+
+@pytest.mark.parametrize(("seconds_with_it", "is_kept"), [(0.9, True), (0.995, False), (1.2, False)])
+def test_the_side_stream_has_to_win_its_trial(seconds_with_it, is_kept):
+    trial, tried = SideStreamTrial(), []
+    for _ in range(4):
+        wanted = trial.wants_it()
+        tried.append(wanted)
+        trial.add(wanted, SimpleNamespace(seconds=lambda w=wanted: seconds_with_it if w else 1.0), 1000)
+    assert tried == [True, True, False, False]
+    assert trial.wants_it() == is_kept and trial.is_over

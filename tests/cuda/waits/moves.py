@@ -4,32 +4,33 @@ import contextlib
 
 import torch
 
-from offload import Store
+from offload import Store, device_for
 from recomputed._graph.log import ValueInfo
 from recomputed._memory.table import Table
 from recomputed._memory.values import Value
-from tests.simulated import SimulatedAccelerator
-from tests.streams.programs import NBYTES, SIDE, reuse_freed_blocks
+from tests.cuda.card import reuse_freed_blocks
+from tests.cuda.waits.programs import NBYTES, SIDE
 from tests.support import MiB
 
 
 @contextlib.contextmanager
-def simulated_table():
-    with SimulatedAccelerator(progress=0) as device, Store(device, host_bytes=MiB) as store:
+def a_table():
+    device = device_for(torch.device("cuda"))
+    with Store(device, host_bytes=MiB) as store:
         table = Table(device, store, side_stream=True)
         table.streams.note_current()
-        yield device, table
+        yield table
 
 
 def make(table):
     value = Value.new(table.log, ValueInfo(0, "a value", NBYTES))
-    table.hold_replayed(value, torch.ones(SIDE, SIDE).untyped_storage(), 0)
+    table.hold_replayed(value, torch.ones(SIDE, SIDE, device="cuda").untyped_storage(), 0)
     value.saves = 1
     return value
 
 
 def read(table, value):
-    torch.empty(0).set_(value.storage).sum()
+    torch.empty(0, device="cuda").set_(value.storage).sum()
     value.read_by = table.streams.fence or value.read_by
 
 
@@ -40,50 +41,50 @@ def hold_one_back(table):
     table.free(value)
 
 
-def change_stream(device, table):
-    device.set_stream(device.new_stream())
+def change_stream(table):
+    torch.cuda.set_stream(torch.cuda.Stream())
     table.streams.note_current()
 
 
 def held_back_and_reaped():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         hold_one_back(table)
         table.reap()
         reuse_freed_blocks()
 
 
 def held_back_and_needed():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         hold_one_back(table)
         assert table.free_held_back() and not table.used_bytes
         reuse_freed_blocks()
 
 
 def held_back_before_a_step_on_another_stream():
-    with simulated_table() as (device, table):
+    with a_table() as table:
         hold_one_back(table)
         table.streams.forget()
-        change_stream(device, table)
+        change_stream(table)
         table.free_held_back()
-        with device.use_stream(device.default_stream):
+        with torch.cuda.stream(torch.cuda.default_stream()):
             reuse_freed_blocks()
 
 
 def side_block_read_before_a_step_on_another_stream():
-    with simulated_table() as (device, table):
+    with a_table() as table:
         with table.streams.on_side():
             value = make(table)
         table.wait_until_readable(value)
         read(table, value)
         table.free(value)
         table.streams.forget()
-        change_stream(device, table)
+        change_stream(table)
         with table.streams.on_side():
             reuse_freed_blocks()
 
 
 def side_block_reused_while_backward_reads_it():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         with table.streams.on_side():
             value = make(table)
         table.wait_until_readable(value)
@@ -94,7 +95,7 @@ def side_block_reused_while_backward_reads_it():
 
 
 def waited_for_half_a_replay():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         with table.streams.on_side():
             table.wait_until_readable(make(table))
             later = make(table)
@@ -103,19 +104,19 @@ def waited_for_half_a_replay():
 
 
 def offloaded_after_a_replay_ahead():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         with table.streams.on_side():
             value = make(table)
         table.start_offload(value)
 
 
 def _evicted_during_a_replay(end):
-    with simulated_table() as (device, table):
+    with a_table() as table:
         value = make(table)
         with table.streams.on_side():
             table.start_offload(value)
             end(table, value)
-        assert not device.used_bytes(), "the source is still on the device"
+        assert not torch.cuda.memory_allocated(), "the source is still on the device"
         reuse_freed_blocks()
 
 
@@ -128,7 +129,7 @@ def offload_cancelled_during_a_replay():
 
 
 def reloaded_during_a_replay():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         value = make(table)
         table.start_offload(value)
         table.finish_offload(value)
@@ -140,26 +141,26 @@ def reloaded_during_a_replay():
 
 
 def interrupted_after_a_replay_ahead():
-    with simulated_table() as (_, table):
+    with a_table() as table:
         hold_one_back(table)
         table.clear()
         reuse_freed_blocks()
 
 
 def interrupted_during_an_offload():
-    with simulated_table() as (device, table):
+    with a_table() as table:
         table.start_offload(make(table))
-        change_stream(device, table)
+        change_stream(table)
         table.clear()
-        assert not device.used_bytes(), "the source is still on the device"
+        assert not torch.cuda.memory_allocated(), "the source is still on the device"
 
 
 def interrupted_on_another_stream():
-    with simulated_table() as (device, table):
+    with a_table() as table:
         value = make(table)
-        change_stream(device, table)
+        change_stream(table)
         table.streams.join()
         read(table, value)
         table.clear()
-        with device.use_stream(device.default_stream):
+        with torch.cuda.stream(torch.cuda.default_stream()):
             reuse_freed_blocks()

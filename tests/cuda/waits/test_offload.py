@@ -1,35 +1,30 @@
-"""Every wait and held reference in `offload` is needed: a scenario passes with it, and fails without it."""
+"""Every wait and held reference of `offload` is needed: a scenario passes with it, and fails without it."""
 
 import contextlib
-import weakref
 from unittest import mock
 
 import pytest
 import torch
 
-from offload import Store, Transfer
-from offload.cpu import CpuDevice
-from offload.direct import DirectRoute, DirectTransfer
-from offload.disk_queue import DiskQueue
+from offload import Store, Transfer, device_for
 from offload.host_tier import HostTier
 from offload.pinned import Arena
 from offload.read_back import ReadBack
-from offload.request import Request
 from offload.staged import StagedRoute, StagedTransfer
-from tests.offload.faults import HeldDisk
+from tests.cuda.card import registered_bytes, reuse_freed_blocks
+from tests.offload.faults import HeldDisk, instant_disk
 from tests.offload.payloads import KiB, MiB, assert_holds, assert_reloads, offload_payload, payload
-from tests.simulated import SimulatedAccelerator
+from tests.software_gpu import take_races
+
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("late")]
 
 N = 16 * KiB
 # With these, 48 KiB hold chunks of 8 KiB, and 16 KiB stage reads.
 OVERFLOWING = {"host_bytes": 64 * KiB, "disk_bytes": MiB}
 
 
-@contextlib.contextmanager
-def simulated(**limits):
-    """Nothing ends until it must, so every missing wait shows."""
-    with SimulatedAccelerator(progress=0) as device, Store(device, **limits or {"host_bytes": N}) as store:
-        yield device, store
+def a_store(**limits):
+    return Store(device_for(torch.device("cuda")), **limits or {"host_bytes": N})
 
 
 def settled(store, nbytes=N, seed=0):
@@ -46,74 +41,74 @@ def on_disk(store, nbytes):
 
 
 def round_trip():
-    with simulated() as (_, store):
+    with a_store() as store:
         assert_reloads(store, offload_payload(store, N))
 
 
 def source_made_on_another_stream():
-    with simulated() as (device, store):
-        with device.use_stream(side := device.new_stream()):
-            x = payload(N)
-        assert_reloads(store, store.start_offload(x.untyped_storage(), after=[side.record()]))
+    with a_store() as store:
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            x = payload(N, device="cuda")
+        assert_reloads(store, store.start_offload(x.untyped_storage(), after=[side.record_event()]))
 
 
 def reload_into_a_block_just_freed():
-    with simulated() as (_, store):
+    with a_store() as store:
         parcel = settled(store)
-        payload(N, 1).sum()
+        payload(N, 1, "cuda").sum()
         assert_reloads(store, parcel)
 
 
 def source_freed_after_wait():
-    with simulated() as (_, store):
+    with a_store() as store:
         parcel = offload_payload(store, N)
         parcel.transfer.wait()
-        torch.zeros(N)
+        reuse_freed_blocks()
         assert_reloads(store, parcel)
 
 
 def source_freed_after_waiting_on_another_stream():
-    with simulated() as (device, store):
+    with a_store() as store:
         parcel = offload_payload(store, N)
-        with device.use_stream(device.new_stream()):
+        with torch.cuda.stream(torch.cuda.Stream()):
             parcel.transfer.wait()
-        torch.zeros(N)
+        reuse_freed_blocks()
 
 
 def source_freed_when_done():
-    with simulated() as (_, store):
+    with a_store() as store:
         parcel = offload_payload(store, N)
         parcel.transfer.done()
-        torch.zeros(N)
+        reuse_freed_blocks()
 
 
 def source_freed_after_synchronize():
-    with simulated() as (_, store):
+    with a_store() as store:
         settled(store)
-        torch.zeros(N)
+        reuse_freed_blocks()
 
 
 def source_dropped_at_once():
-    with simulated() as (_, store):
+    with a_store() as store:
         parcel = offload_payload(store, N)
-        torch.zeros(N)
+        reuse_freed_blocks()
         assert_reloads(store, parcel)
 
 
 def reload_dropped_unfinished():
-    with simulated() as (_, store):
+    with a_store() as store:
         store.start_reload(settled(store))
-        torch.zeros(N)
+        reuse_freed_blocks()
 
 
 def reload_cancelled():
-    with simulated() as (_, store):
+    with a_store() as store:
         store.start_reload(settled(store)).cancel()
-        torch.zeros(N)
+        reuse_freed_blocks()
 
 
 def pinned_block_reused_during_a_reload():
-    with simulated() as (_, store):
+    with a_store() as store:
         first = settled(store)
         reload = store.start_reload(first)
         first.release()
@@ -123,48 +118,49 @@ def pinned_block_reused_during_a_reload():
 
 
 def closed_during_a_copy():
-    with simulated() as (_, store):
+    with a_store() as store:
         offload_payload(store, N)
 
 
 def copy_fails_halfway():
-    with simulated(**OVERFLOWING) as (device, store):
-        start_copy, allowed = device.start_copy, [None]
+    with a_store(**OVERFLOWING) as store:
+        start_copy, allowed = store.device.start_copy, [None]
 
         def fail_second(*args):
             allowed.pop()
             start_copy(*args)
 
-        x = payload(N)
-        with mock.patch.object(device, "start_copy", fail_second), contextlib.suppress(IndexError):
+        x = payload(N, device="cuda")
+        with mock.patch.object(store.device, "start_copy", fail_second), contextlib.suppress(IndexError):
             store.start_offload(x.untyped_storage())
         x.zero_()
 
 
+@instant_disk()
 def overflow_ahead_of_need():
-    with simulated(**OVERFLOWING) as (_, store):
+    with a_store(**OVERFLOWING) as store:
         assert_reloads(store, offload_payload(store, 48 * KiB))
 
 
+@instant_disk()
 def storage_larger_than_the_pool():
-    with simulated(**OVERFLOWING) as (_, store):
+    with a_store(**OVERFLOWING) as store:
         assert_reloads(store, offload_payload(store, 128 * KiB))
 
 
 def block_needed_while_the_disk_writes_it():
-    with simulated(**OVERFLOWING) as (device, store), HeldDisk("write") as disk, disk.released_by_waiting():
+    with a_store(**OVERFLOWING) as store, HeldDisk("write") as disk, disk.released_by_waiting():
         parcel = settled(store, 48 * KiB)
         store.has_room(0)
         disk.wait_until_entered()
         other = offload_payload(store, 8 * KiB, seed=1)
         disk.release()
-        assert not device.races
         assert_reloads(store, parcel)
         assert_reloads(store, other, seed=1)
 
 
 def polled_while_the_disk_reads():
-    with simulated(**OVERFLOWING) as (_, store):
+    with a_store(**OVERFLOWING) as store:
         parcel = on_disk(store, N)
         with HeldDisk("read") as disk:
             reload = store.start_reload(parcel)
@@ -174,13 +170,15 @@ def polled_while_the_disk_reads():
         assert_holds(reload)
 
 
+@instant_disk()
 def reload_larger_than_the_staging_buffers():
-    with simulated(**OVERFLOWING) as (_, store):
+    with a_store(**OVERFLOWING) as store:
         assert_reloads(store, on_disk(store, 64 * KiB))
 
 
+@instant_disk()
 def released_while_being_read_back():
-    with simulated(**OVERFLOWING) as (_, store):
+    with a_store(**OVERFLOWING) as store:
         parcel = on_disk(store, 64 * KiB)
         reload = store.start_reload(parcel)
         parcel.release()
@@ -191,7 +189,7 @@ def released_while_being_read_back():
 
 
 def unpinned_during_a_reload():
-    with simulated(host_bytes=64 * KiB) as (device, store):
+    with a_store(host_bytes=64 * KiB) as store:
         store._route._arena._slab_bytes = N
         parcels = [settled(store, seed=seed) for seed in range(4)]
         reloads = [store.start_reload(parcel) for parcel in parcels]
@@ -199,63 +197,12 @@ def unpinned_during_a_reload():
             parcel.release()
         for _ in range(6):
             store.release_unused_memory()
-        device.synchronize()
+        torch.cuda.synchronize()
         for seed, reload in enumerate(reloads):
             reload.wait()
             assert_holds(reload, seed)
         store.release_unused_memory()
-        assert device.pinned_bytes <= N
-
-
-@contextlib.contextmanager
-def cpu_with_busy_disk():
-    """A store whose service thread is held in another parcel's write."""
-    with Store(CpuDevice(), disk_bytes=MiB) as store, HeldDisk() as disk:
-        blocker = offload_payload(store, N, seed=9)
-        disk.wait_until_entered()
-        with disk.released_by_waiting():
-            yield store, disk
-        blocker.release()
-
-
-def cpu_reload_before_its_offload():
-    with cpu_with_busy_disk() as (store, _):
-        assert_reloads(store, offload_payload(store, N))
-
-
-def cpu_wait_for_a_reload():
-    with Store(CpuDevice(), disk_bytes=MiB) as store, HeldDisk("read") as disk, disk.released_by_waiting():
-        reload = store.start_reload(offload_payload(store, N))
-        reload.wait()
-        assert reload.done()
-
-
-def cpu_transfer_dropped():
-    with cpu_with_busy_disk() as (store, _):
-        storage = payload(N).untyped_storage()
-        alive, write = weakref.ref(storage), store.start_offload(storage).transfer._request
-        del storage
-        was_alive = alive() is not None
-        store._disk.queue.cancel(write)  # Without the reference, running it would read freed memory.
-        assert was_alive
-
-
-def cpu_cancelled_while_running():
-    with Store(CpuDevice(), disk_bytes=MiB) as store, HeldDisk() as disk, disk.released_by_waiting():
-        transfer = offload_payload(store, N).transfer
-        disk.wait_until_entered()
-        transfer.cancel()
-        assert transfer.done()
-
-
-def cpu_space_reused_under_a_queued_write():
-    with cpu_with_busy_disk() as (store, disk):
-        old = offload_payload(store, N, seed=1).transfer
-        parcel = offload_payload(store, N // 2)
-        parcel.transfer.wait()  # Overtakes the old write.
-        disk.release()
-        old.wait()
-        assert_reloads(store, parcel)
+        assert registered_bytes() <= N
 
 
 def nothing(*_):
@@ -296,11 +243,6 @@ REMOVALS = [
     (ReadBack, "_is_read_over", always, polled_while_the_disk_reads),
     (ReadBack, "_is_copy_over", always, reload_larger_than_the_staging_buffers),
     (ReadBack, "_wait_for_copy", nothing, reload_larger_than_the_staging_buffers),
-    (DiskQueue, "_write_to_wait_for", nothing, cpu_reload_before_its_offload),
-    (DirectTransfer, "_block", nothing, cpu_wait_for_a_reload),
-    (DirectTransfer, "_wait_for_running_call", nothing, cpu_cancelled_while_running),
-    (DirectRoute, "_is_in_use", never, cpu_space_reused_under_a_queued_write),
-    (Request, "_hold_memory", nothing, cpu_transfer_dropped),
 ]
 
 
@@ -315,5 +257,12 @@ def test_the_scenario_passes(scenario):
     ids=[f"{owner.__name__}.{name}-{scenario.__name__}" for owner, name, _, scenario in REMOVALS],
 )
 def test_the_scenario_fails_without(owner, name, replacement, scenario):
-    with mock.patch.object(owner, name, replacement), pytest.raises(AssertionError):
-        scenario()
+    with (
+        mock.patch.object(owner, name, replacement),
+        # The store's own assertions have no message.
+        pytest.raises(AssertionError, match=r"it races|wrong bytes|^$"),
+    ):
+        try:
+            scenario()
+        finally:
+            assert not take_races(), "it races"

@@ -1,63 +1,20 @@
-"""Whole training runs on the simulated accelerator, compared with the same run without a scheduler."""
+"""Whole training runs on CUDA, compared with the same run without a scheduler."""
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import functools
 import random
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from recomputed import CheckpointPolicy, checkpoint, never_recompute
-from tests.models import WIDTH, ConvNet, Decoder, Experts, Stack
-from tests.simulated import SimulatedAccelerator
+from recomputed import CheckpointPolicy
+from tests.cuda.card import move_to, start_afresh
+from tests.models import WIDTH, Blocks, ConvNet, Decoder, Experts, Stack
+from tests.software_gpu import lagging, take_races
 from tests.support import KiB, MiB, assert_identical, saved_bytes, scheduler_with
-
-
-@never_recompute
-class Opaque(torch.autograd.Function):
-    """Only a region can replay it."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x.cos())
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (cosine,) = ctx.saved_tensors
-        return gradient * cosine
-
-
-class Blocks(nn.Module):
-    """Residual blocks with dropout. `between` is called before each."""
-
-    def __init__(self, count=5, *, regions=False):
-        super().__init__()
-        self.regions = regions
-        self.ups = nn.ModuleList(nn.Linear(WIDTH, 2 * WIDTH) for _ in range(count))
-        self.downs = nn.ModuleList(nn.Linear(2 * WIDTH, WIDTH) for _ in range(count))
-
-    def block(self, number, x):
-        y = self.ups[number](F.layer_norm(x, (WIDTH,)))
-        y = Opaque.apply(y) if self.regions else F.silu(y)
-        # The kernel of a GPU, which takes no generator.
-        y = torch.native_dropout(y, 0.1, True)[0]
-        return x + self.downs[number](y) * (y.repeat(1, 2)[:, :1])
-
-    def forward(self, length):
-        x = torch.randn(4 * length, WIDTH, device=self.ups[0].weight.device)
-        for number in range(len(self.ups)):
-            x = (
-                checkpoint(self.block, number, x, use_reentrant=False)
-                if self.regions
-                else self.block(number, x)
-            )
-        return x.square().mean()
 
 
 class Routed(nn.Module):
@@ -66,7 +23,7 @@ class Routed(nn.Module):
         self.layers = nn.Sequential(*(Experts(2) for _ in range(3)))
 
     def forward(self, length):
-        return self.layers(torch.randn(4 * length, WIDTH)).square().mean()
+        return self.layers(torch.randn(4 * length, WIDTH, device="cuda")).square().mean()
 
 
 MODELS = {
@@ -108,7 +65,7 @@ class Run:
     side_stream: bool = True
     backward: str = "inside"
     stream: str = "default"
-    progress: float = 0
+    lag_percent: int = 100
     seed: int = 0
     steps: int = 2
 
@@ -116,51 +73,46 @@ class Run:
     def budget(self):
         return int(self.share * _saved_bytes(self.model)) * (2 if self.backward == "two forwards" else 1)
 
-    def check(self, after_step=lambda device, report: None):
-        """Raises if a result differs, the budget is passed, or the simulator sees a race."""
+    def check(self, after_step=lambda report: None):
+        """Raises if a result differs, the budget is passed, or there is a race."""
         choose = functools.partial(random.Random(self.seed).choice, POLICIES[self.policy])
         scheduler = scheduler_with(
             self.budget, policy=lambda saved: choose(), side_stream=self.side_stream, **TIERS[self.tier]
         )
         expected = _plain(self.model, self.backward, self.steps)
-        model = copy.deepcopy(_model(self.model))
+        start_afresh()
+        model = _model(self.model)
         # `await` polls, so it needs work to end by itself.
-        progress = max(self.progress, 0.3) if self.backward == "async" else self.progress
-        with SimulatedAccelerator(self.seed, progress=progress) as device, warnings.catch_warnings():
+        lag_percent = min(self.lag_percent, 70) if self.backward == "async" else self.lag_percent
+        with lagging(lag_percent, self.seed), warnings.catch_warnings(), contextlib.closing(scheduler):
             warnings.filterwarnings("ignore", "Offloading has stopped short: the tiers are full")
-            with contextlib.closing(scheduler):
-                if self.stream == "own":
-                    move_to(device, device.new_stream())
-                if self.stream == "changed in forward":
-                    _alternate_streams(device, model)
-                torch.manual_seed(0)
-                for _ in range(self.steps):
-                    if self.stream == "new each step":
-                        move_to(device, device.new_stream())
-                    _step(model, self.backward, scheduler, functools.partial(self._turn, device))
-                    report = scheduler.report()
-                    assert report.peak_activation_bytes <= self.budget
-                    after_step(device, report)
+            if self.stream == "own":
+                move_to(torch.cuda.Stream())
+            if self.stream == "changed in forward":
+                _alternate_streams(model)
+            torch.manual_seed(0)
+            for _ in range(self.steps):
+                if self.stream == "new each step":
+                    move_to(torch.cuda.Stream())
+                _step(model, self.backward, scheduler, self._turn)
+                report = scheduler.report()
+                assert report.peak_activation_bytes <= self.budget
+                after_step(report)
         assert_identical(_state_of(model), expected)
+        assert take_races() == [], "it races"
         return report
 
-    def _turn(self, device):
+    def _turn(self):
         if self.stream == "changed for backward":
-            move_to(device, device.new_stream())
+            move_to(torch.cuda.Stream())
 
 
-def move_to(device, stream):
-    """Change streams as a careful program does."""
-    stream.wait_on(device.current_stream().record())
-    device.set_stream(stream)
-
-
-def _alternate_streams(device, model):
-    streams = [device.current_stream(), device.new_stream()]
+def _alternate_streams(model):
+    streams = [torch.cuda.current_stream(), torch.cuda.Stream()]
 
     def change(*_):
         streams.reverse()
-        move_to(device, streams[0])
+        move_to(streams[0])
 
     # Not inside regions, whose replays would change streams as well.
     if not getattr(model, "regions", False):
@@ -203,28 +155,26 @@ def _step(model, backward, scheduler, before_backward):
 
 
 def _state_of(model):
-    return {**model.state_dict(), "random state": torch.get_rng_state()}
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    return {**weights, "random state": torch.cuda.get_rng_state()}
 
 
-@functools.cache
 def _model(name):
     torch.manual_seed(0)
-    return MODELS[name]()
+    return MODELS[name]().cuda()
 
 
 @functools.cache
 def _saved_bytes(name):
-    model = copy.deepcopy(_model(name))
+    model = _model(name)
     model.regions = False
     return saved_bytes(model, lambda model: model(LENGTH))
 
 
 @functools.cache
 def _plain(name, backward, steps):
-    model = copy.deepcopy(_model(name))
-    # On the simulator too, as some gradients change their bits under any dispatch mode.
-    with SimulatedAccelerator():
-        torch.manual_seed(0)
-        for _ in range(steps):
-            _step(model, backward, None, lambda: None)
+    model = _model(name)
+    torch.manual_seed(0)
+    for _ in range(steps):
+        _step(model, backward, None, lambda: None)
     return _state_of(model)

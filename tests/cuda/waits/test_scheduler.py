@@ -1,7 +1,4 @@
-"""Every wait and held reference of the scheduler is needed: a scenario passes with it, and fails without it.
-
-`tests/simulated/test_each_wait.py` does the same for those inside `offload`.
-"""
+"""Each wait and held reference of the scheduler is needed: a scenario passes with it, and fails without."""
 
 import ast
 import contextlib
@@ -19,8 +16,11 @@ from recomputed._memory.streams import Streams
 from recomputed._memory.table import Table
 from recomputed._memory.values import Value
 from recomputed._step.caller import Caller
-from tests.simulated import RaceError
-from tests.streams import moves, programs
+from tests.cuda.card import skip_without_side_stream
+from tests.cuda.waits import moves, programs
+from tests.software_gpu import take_races
+
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("late", "stalls_ignored")]
 
 # What is skipped, in which function, what it returns instead, and what then fails.
 CALLS = [
@@ -89,6 +89,11 @@ MARKS = [
 SCENARIOS = [*dict.fromkeys(row[-1] for row in CALLS + RELEASES + MARKS), moves.waited_for_half_a_replay]
 
 
+@pytest.fixture(autouse=True)
+def _side_stream():
+    skip_without_side_stream()
+
+
 def name_of(argument):
     return getattr(argument, "__name__", str(argument))
 
@@ -109,8 +114,9 @@ def test_the_scenario_passes(scenario):
 
 @pytest.mark.parametrize(("owner", "name", "caller", "result", "scenario"), CALLS, ids=name_of)
 def test_it_races_without_the_call(owner, name, caller, result, scenario):
-    with skipping(owner, name, caller, result), pytest.raises(RaceError):
+    with skipping(owner, name, caller, result):
         scenario()
+    assert take_races()
 
 
 @pytest.mark.parametrize(("owner", "name", "caller", "result", "scenario"), RELEASES, ids=name_of)
@@ -125,16 +131,18 @@ def test_it_races_without_the_mark(name, caller, scenario):
         if (attribute, sys._getframe(1).f_code.co_name) != (name, caller):
             object.__setattr__(value, attribute, content)
 
-    with mock.patch.object(Value, "__setattr__", set_attribute), pytest.raises(RaceError):
+    with mock.patch.object(Value, "__setattr__", set_attribute):
         scenario()
+    assert take_races()
 
 
 def test_it_races_if_an_open_fence_counts_as_passed():
     def mark_passed(streams, fence):
         streams._passed = fence.number
 
-    with mock.patch.object(Streams, "_mark_passed", mark_passed), pytest.raises(RaceError):
+    with mock.patch.object(Streams, "_mark_passed", mark_passed):
         moves.waited_for_half_a_replay()
+    assert take_races()
 
 
 def test_no_wait_in_the_source_is_left_out():

@@ -1,4 +1,4 @@
-"""Small programs that each lean on one wait of the scheduler. A race raises when the simulator is left."""
+"""Small programs that each lean on one wait of the scheduler."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ from recomputed import (
 )
 from recomputed._memory.restore import restore_ahead
 from recomputed._memory.verify import Verifier
-from tests.simulated import SimulatedAccelerator
-from tests.streams.runs import Opaque, move_to
+from tests.cuda.card import move_to, reuse_freed_blocks
+from tests.models import Opaque
 from tests.support import MiB, scheduler_with
 
 aten = torch.ops.aten
@@ -25,18 +25,15 @@ NBYTES = 4 * SIDE * SIDE
 
 
 class Program:
-    def __init__(self, device, scheduler):
-        self.device, self.scheduler = device, scheduler
-        self.weight = torch.nn.Parameter(torch.randn(SIDE, SIDE) / SIDE)
-        self.first, self.second = device.new_stream(), device.new_stream()
-
-    def on(self, stream):
-        return self.device.use_stream(stream)
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        self.weight = torch.nn.Parameter(torch.randn(SIDE, SIDE, device="cuda") / SIDE)
+        self.first, self.second = torch.cuda.Stream(), torch.cuda.Stream()
 
     def begin(self):
         self.weight.grad = None
-        self.device.synchronize()
-        self.device.set_stream(self.first)
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(self.first)
 
     def update(self):
         with torch.no_grad():
@@ -76,8 +73,8 @@ def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True, step
         @functools.wraps(body)
         def run():
             scheduler = scheduler_with(activations, host=MiB, policy=policy, side_stream=side_stream)
-            with SimulatedAccelerator(progress=0) as device, contextlib.closing(scheduler):
-                p = Program(device, scheduler)
+            with contextlib.closing(scheduler):
+                p = Program(scheduler)
                 for p.step in range(steps):
                     p.begin()
                     body(p)
@@ -85,10 +82,6 @@ def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True, step
         return run
 
     return decorate
-
-
-def reuse_freed_blocks():
-    torch.zeros(SIDE, SIDE)
 
 
 # The program's own streams
@@ -99,7 +92,7 @@ def _sealed_on_another_stream(p, make):
         x = make()
         loss = x.sin().sum()
         del x
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             p.pack_something()
     del loss
 
@@ -122,7 +115,7 @@ def verified_on_another_stream(p):
 @program(offloaded=[None])
 def made_by_opaque_code_on_another_stream(p):
     with p.scheduler:
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             result = Opaque.apply(p.weight)
         p.pack_something()
     del result
@@ -131,13 +124,13 @@ def made_by_opaque_code_on_another_stream(p):
 @program(offloaded=[aten.add.Tensor, aten.sub.Tensor], activations=NBYTES)
 def made_on_a_stream_that_saves_nothing(p):
     with p.scheduler:
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             x = p.weight + 1
-        p.first.wait_on(p.second.record())
+        p.first.wait_stream(p.second)
         loss = x.sin().sum()
         del x
         loss = loss + p.pack_something() + p.pack_something()
-        with p.on(p.second), torch.no_grad():
+        with torch.cuda.stream(p.second), torch.no_grad():
             reuse_freed_blocks()
 
 
@@ -145,7 +138,7 @@ def made_on_a_stream_that_saves_nothing(p):
 def prefetched_on_another_stream(p):
     with p.scheduler:
         loss = (p.weight + 1).cos().sin().sum() + p.pack_something()
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             p.scheduler.prefetch().wait()
         loss.backward()
 
@@ -154,22 +147,22 @@ def prefetched_on_another_stream(p):
 def read_from_another_streams_pool(p):
     with p.scheduler:
         loss = (p.weight + 1).sin().sum()
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             p.scheduler.prefetch().wait()
         loss.backward()
-    with p.on(p.second):
+    with torch.cuda.stream(p.second):
         reuse_freed_blocks()
 
 
 def handle_replayed_on_another_stream():
     scheduler = scheduler_with(policy=lambda saved: CheckpointPolicy.PREFER_RECOMPUTE)
-    with SimulatedAccelerator(progress=0) as device:
-        p = Program(device, scheduler)
+    with contextlib.closing(scheduler):
+        p = Program(scheduler)
         for _ in range(2):
             p.begin()
             with scheduler, recompute_handle_collector_ctx() as handles:
                 loss = checkpoint(Opaque.apply, p.weight + 1, use_reentrant=False).sum()
-            with p.on(p.second):
+            with torch.cuda.stream(p.second):
                 recompute_handle(handles[0], "session")
             loss.backward()
 
@@ -177,18 +170,18 @@ def handle_replayed_on_another_stream():
 @program(dropped=[None])
 def region_called_on_a_stream_that_it_leaves(p):
     def region(x):
-        p.first.wait_on(p.device.current_stream().record())
-        with p.on(p.first):
+        p.first.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(p.first):
             return Opaque.apply(x).sum()
 
-    x = torch.ones(SIDE, SIDE, requires_grad=True)
-    p.second.wait_on(p.first.record())
+    x = torch.ones(SIDE, SIDE, device="cuda", requires_grad=True)
+    p.second.wait_stream(p.first)
     with p.scheduler:
-        with p.on(p.second):
+        with torch.cuda.stream(p.second):
             loss = checkpoint(region, x, use_reentrant=False)
         loss.backward()
     del loss
-    with p.on(p.second):
+    with torch.cuda.stream(p.second):
         reuse_freed_blocks()
 
 
@@ -197,7 +190,7 @@ def awaited_on_another_stream(p):
     async def step():
         async with p.scheduler:
             loss = p.weight.sin().sum()
-            move_to(p.device, p.second)
+            move_to(p.second)
             await p.scheduler.backward(loss)
         p.update()
 
@@ -264,7 +257,7 @@ def weight_updated_after_a_replay_that_was_not_needed(p):
 @program(dropped=[aten.add.Tensor])
 def weight_updated_on_the_stream_that_called_backward(p):
     loss, _skipped = _replay_a_branch_that_backward_skips(p)
-    move_to(p.device, p.second)
+    move_to(p.second)
     loss.backward()
     p.update()
 
@@ -318,7 +311,7 @@ def weight_updated_inside_backward(p):
     def update(_):
         p.update()
 
-    bias = torch.nn.Parameter(torch.ones(SIDE, SIDE))
+    bias = torch.nn.Parameter(torch.ones(SIDE, SIDE, device="cuda"))
     with p.scheduler, p.weight.register_post_accumulate_grad_hook(update):
         loss = p.pack_something()
         skipped = (p.weight.detach() + bias).sin().sum()
@@ -359,10 +352,11 @@ def departs_after_a_replay_ahead(p):
 @program(offloaded=[aten.add.Tensor], steps=3)
 def departs_to_another_stream(p):
     with p.scheduler:
-        p.weight.sum()
-        with p.on(p.second if p.step == 2 else p.first):
-            loss = (p.weight + 1).sin().sum()
-        p.pack_something()
+        x = p.weight + 1
+        loss = x.sin().sum()
+        with torch.cuda.stream(p.second if p.step == 2 else p.first):
+            del x
+            p.pack_something()
     del loss
 
 

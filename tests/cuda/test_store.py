@@ -1,4 +1,4 @@
-"""The accelerator's route, under seeded schedules."""
+"""The store on CUDA: pinned memory and the disk behind it, under seeded schedules."""
 
 import errno
 import gc
@@ -8,22 +8,27 @@ import weakref
 import pytest
 import torch
 
-from offload import OffloadError, Store
+from offload import OffloadError, Store, device_for
+from tests.cuda.card import other_card, registered_bytes
 from tests.offload import faults
 from tests.offload.payloads import KiB, MiB, assert_holds, assert_reloads, offload_payload, payload
-from tests.simulated import SimulatedAccelerator
+from tests.software_gpu import host_waits, lagging, pinning_at_most
+
+
+def a_store(**limits):
+    return Store(device_for(torch.device("cuda")), **limits)
 
 
 def run_random_program(seed, steps=80):
     choose = random.Random(seed)
     host_bytes, disk_bytes = choose.choice([32, 100, 256]) * KiB, choose.choice([0, 64, 300, 4096]) * KiB
     with (
-        SimulatedAccelerator(seed, progress=choose.choice([0, 0.1, 0.6])) as device,
-        Store(device, host_bytes=host_bytes, disk_bytes=disk_bytes) as store,
+        lagging(choose.choice([100, 90, 40]), seed),
+        a_store(host_bytes=host_bytes, disk_bytes=disk_bytes) as store,
     ):
-        streams, parcels, reloads = [device.current_stream(), device.new_stream()], [], []
+        streams, parcels, reloads = [torch.cuda.current_stream(), torch.cuda.Stream()], [], []
         for step in range(steps):
-            with device.use_stream(choose.choice(streams)):
+            with torch.cuda.stream(choose.choice(streams)):
                 action = choose.choice(
                     ["offload", "offload", "reload", "reload", "settle", "finish", "release"]
                 )
@@ -40,13 +45,17 @@ def run_random_program(seed, steps=80):
                         if ending == "wait":
                             reload.wait()
                         assert_holds(reload, content)
-                        stream.wait_on(device.current_stream().record())
+                        stream.wait_stream(torch.cuda.current_stream())
                     del reload
                 elif parcels:
                     parcel, content = choose.choice(parcels)
                     if action == "reload":
                         reloads.append(
-                            (store.start_reload(parcel, choose.random()), content, device.current_stream())
+                            (
+                                store.start_reload(parcel, choose.random()),
+                                content,
+                                torch.cuda.current_stream(),
+                            )
                         )
                     elif action == "settle":
                         choose.choice([parcel.transfer.wait, parcel.transfer.done, parcel.transfer.cancel])()
@@ -56,7 +65,6 @@ def run_random_program(seed, steps=80):
             assert store.pinned_bytes <= host_bytes
         for parcel, content in parcels:
             assert_reloads(store, parcel, content)
-    assert device.pinned_bytes == 0
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -64,8 +72,10 @@ def test_random_programs_get_their_bytes_back_with_no_race(seed):
     run_random_program(seed)
 
 
+@pytest.mark.software_gpu
 def test_steady_steps_never_block_the_host_even_when_the_pool_is_reused():
-    with SimulatedAccelerator(progress=0) as device, Store(device, host_bytes=64 * KiB) as store:
+    with lagging(), a_store(host_bytes=64 * KiB) as store:
+        waits = host_waits()
         for _ in range(4):
             parcels = [offload_payload(store, 16 * KiB, seed) for seed in range(4)]
             assert not store.has_room(1)
@@ -74,37 +84,39 @@ def test_steady_steps_never_block_the_host_even_when_the_pool_is_reused():
                 parcel.transfer.wait()
                 reload.wait()
                 parcel.release()
-        assert device.host_syncs == 0
+        assert host_waits() == waits
         for seed, reload in enumerate(reloads):
             assert_holds(reload, seed)
 
 
+@pytest.mark.software_gpu
 def test_slabs_are_pinned_late_shared_and_returned_on_the_last_close():
-    with SimulatedAccelerator() as device:
-        first, second, third = (Store(device, host_bytes=64 * KiB) for _ in range(3))
-        assert first.has_room(KiB) and device.pinned_bytes == 0
+    with lagging(50):
+        first, second, third = (a_store(host_bytes=64 * KiB) for _ in range(3))
+        assert first.has_room(KiB) and registered_bytes() == 0
         offload_payload(first, KiB)
         offload_payload(second, KiB)
         first.close()
         assert_reloads(third, offload_payload(third, KiB))
-        assert device.pinned_bytes == 128 * KiB
+        assert registered_bytes() == 128 * KiB
         second.close()
         del third
-        assert device.pinned_bytes == 0
+        assert registered_bytes() == 0
 
 
 def test_fragments_of_the_pool_are_not_lost():
-    with SimulatedAccelerator() as device, Store(device, host_bytes=32 * KiB) as store:
+    with a_store(host_bytes=32 * KiB) as store:
         kept = [offload_payload(store, 4 * KiB, seed) for seed in range(8)][::2]
         assert_reloads(store, offload_payload(store, 16 * KiB, 9), 9)
         assert_reloads(store, kept[1], 2)
 
 
+@pytest.mark.software_gpu
 @pytest.mark.parametrize("disk_bytes", [0, MiB])
 def test_a_refusal_to_pin_closes_the_tier(disk_bytes):
     with (
-        SimulatedAccelerator(fail_pinning=True) as device,
-        Store(device, host_bytes=MiB, disk_bytes=disk_bytes) as store,
+        pinning_at_most(0),
+        a_store(host_bytes=MiB, disk_bytes=disk_bytes) as store,
     ):
         with pytest.raises(OffloadError, match="could not pin"):
             offload_payload(store, KiB)
@@ -112,44 +124,43 @@ def test_a_refusal_to_pin_closes_the_tier(disk_bytes):
         assert store.capacity_bytes == 0
 
 
+@pytest.mark.software_gpu
 def test_what_was_pinned_before_a_refusal_stays_in_use():
-    with SimulatedAccelerator() as device, Store(device, host_bytes=48 * KiB) as store:
+    with a_store(host_bytes=48 * KiB) as store:
         parcel = offload_payload(store, 16 * KiB)
-        device.fail_pinning = True
-        with pytest.raises(OffloadError, match="could not pin"):
+        with pinning_at_most(0), pytest.raises(OffloadError, match="could not pin"):
             offload_payload(store, 32 * KiB)
         assert store.has_room(16 * KiB) and not store.has_room(32 * KiB)
         assert_reloads(store, parcel)
 
 
+@pytest.mark.software_gpu
 @pytest.mark.parametrize("disk_bytes", [0, MiB])
 def test_pinning_is_tried_again_after_a_refusal(disk_bytes):
-    with (
-        SimulatedAccelerator(fail_pinning=True) as device,
-        Store(device, host_bytes=64 * KiB, disk_bytes=disk_bytes) as store,
-    ):
+    with a_store(host_bytes=64 * KiB, disk_bytes=disk_bytes) as store:
         whole_bytes = store.capacity_bytes
-        with pytest.raises(OffloadError, match="could not pin"):
-            offload_payload(store, KiB)
-        store.retry_failed_tiers()
+        with pinning_at_most(0):
+            with pytest.raises(OffloadError, match="could not pin"):
+                offload_payload(store, KiB)
+            store.retry_failed_tiers()
         assert store.capacity_bytes == 0 and "could not pin" in store.failure
-        device.fail_pinning = False
         for _ in range(2):
             store.retry_failed_tiers()
         assert (store.failure, store.capacity_bytes) == (None, whole_bytes)
         assert_reloads(store, offload_payload(store, 64 * KiB + disk_bytes // 2))
-    assert device.pinned_bytes == 0
+    assert registered_bytes() == 0
 
 
+@pytest.mark.software_gpu
 def test_the_oldest_chunks_go_to_disk_before_the_pool_is_full():
     with (
-        SimulatedAccelerator(progress=1) as device,
-        Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store,
+        a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store,
     ):
+        waits = host_waits()
         with faults.HeldDisk() as disk:
             parcels = [offload_payload(store, 8 * KiB, seed) for seed in range(5)]
             disk.wait_until_entered()
-            assert device.host_syncs == 0
+            assert host_waits() == waits
         parcels += [offload_payload(store, 8 * KiB, seed) for seed in range(5, 7)]
         with faults.failing("read"):
             assert_reloads(store, parcels[6], 6)
@@ -160,8 +171,7 @@ def test_the_oldest_chunks_go_to_disk_before_the_pool_is_full():
 @pytest.mark.parametrize("kind", ["write", "grow"])
 def test_a_failed_write_leaves_the_chunk_in_host_memory(kind):
     with (
-        SimulatedAccelerator() as device,
-        Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store,
+        a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store,
         faults.failing(kind, errno.ENOSPC),
     ):
         parcel = offload_payload(store, 48 * KiB)
@@ -174,7 +184,7 @@ def test_a_failed_write_leaves_the_chunk_in_host_memory(kind):
 
 @pytest.mark.parametrize("kind", ["write", "grow"])
 def test_overflow_resumes_when_the_disk_recovers(kind):
-    with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+    with a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store:
         with faults.failing(kind, errno.ENOSPC):
             parcel = offload_payload(store, 48 * KiB)
             with pytest.raises(OffloadError, match="No space"):
@@ -188,57 +198,82 @@ def test_overflow_resumes_when_the_disk_recovers(kind):
 
 
 def test_a_disk_alone_gets_pinned_buffers_to_pass_through():
-    with SimulatedAccelerator() as device, Store(device, disk_bytes=64 * MiB) as store:
+    with a_store(disk_bytes=64 * MiB) as store:
         assert_reloads(store, offload_payload(store, 13 * MiB))
         assert store.disk_bytes_written > 0
         assert store.pinned_bytes == 16 * MiB
 
 
 def test_closing_fails_a_reload_that_is_still_on_disk():
-    with SimulatedAccelerator() as device:
-        with Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+    with lagging(50):
+        with a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store:
             reload = store.start_reload(offload_payload(store, 256 * KiB))
         assert reload.done()
         with pytest.raises(OffloadError, match="closed"):
             reload.wait()
 
 
+@pytest.mark.software_gpu
 def test_the_link_is_measured_without_waiting():
-    with SimulatedAccelerator(progress=1) as device, Store(device, host_bytes=8 * MiB) as store:
+    with a_store(host_bytes=8 * MiB) as store:
+        guess, waits = store.bytes_per_second, host_waits()
         for _ in range(4):
-            assert_reloads(store, offload_payload(store, 4 * MiB))
-        assert store.bytes_per_second == pytest.approx(device.link_bytes_per_second, rel=0.1)
-        assert store.busy_seconds_per_byte == device.host_syncs == 0
+            store.start_reload(offload_payload(store, 4 * MiB)).wait()
+        assert store.bytes_per_second != guess
+        assert store.busy_seconds_per_byte == 0 and host_waits() == waits
+
+
+@pytest.mark.software_gpu
+def test_pinned_memory_follows_what_recent_steps_used():
+    with a_store(host_bytes=8 * MiB) as store:
+        store._route._arena._slab_bytes = MiB
+        pinned = []
+        for count in (8, 2, 2, 2, 2, 2, 2, 8):
+            store.release_unused_memory()
+            parcels = [offload_payload(store, MiB) for _ in range(count)]
+            for parcel in parcels:
+                parcel.transfer.synchronize()
+                parcel.release()
+            pinned.append(registered_bytes() // MiB)
+    assert pinned[:4] == [8] * 4 and pinned[-2] <= 4 and pinned[-1] == 8
+
+
+def test_a_card_that_is_not_the_current_one():
+    current = torch.cuda.current_device()
+    with Store(device_for(other_card()), host_bytes=8 * MiB) as store:
+        assert_reloads(store, offload_payload(store, 4 * MiB))
+    assert torch.cuda.current_device() == current
 
 
 def test_sources_and_buffers_are_freed_without_the_cycle_collector():
     gc.disable()
     try:
-        with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
-            storage = payload(128 * KiB).untyped_storage()
+        with a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store:
+            storage = payload(128 * KiB, device="cuda").untyped_storage()
             parcel, source = store.start_offload(storage), weakref.ref(storage)
             del storage
             parcel.transfer.wait()
             assert source() is None
             for end in ("wait", "cancel", "synchronize"):
                 getattr(store.start_reload(parcel), end)()
-                assert device.used_bytes() == 0
+                assert torch.cuda.memory_allocated() == 0
     finally:
         gc.enable()
 
 
 def test_buffers_made_under_inference_mode_stay_writable():
-    with SimulatedAccelerator() as device, Store(device, host_bytes=16 * KiB) as store:
+    with a_store(host_bytes=16 * KiB) as store:
         with torch.inference_mode():
             offload_payload(store, 16 * KiB)
         assert_reloads(store, offload_payload(store, 16 * KiB, 1), 1)
 
 
+@pytest.mark.software_gpu
 async def test_awaiting_drives_a_reload_through_the_disk():
-    with SimulatedAccelerator() as device, Store(device, host_bytes=64 * KiB, disk_bytes=MiB) as store:
+    with lagging(70), a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store:
         reload = store.start_reload(offload_payload(store, 128 * KiB))
-        syncs = device.host_syncs
+        waits = host_waits()
         await reload
-        assert device.host_syncs == syncs
+        assert host_waits() == waits
         assert reload.started_at <= reload.finished_at
         assert_holds(reload)
