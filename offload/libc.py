@@ -18,6 +18,7 @@ _SIGNATURES = {
     "munmap": (_INT, _ADDRESS, _SIZE),
     "madvise": (_INT, _ADDRESS, _SIZE, _INT),
     "fallocate": (_INT, _INT, _INT, _OFFSET, _OFFSET),
+    "sigaction": (_INT, _INT, _ADDRESS, _ADDRESS),
     "sync_file_range": (_INT, _INT, _OFFSET, _OFFSET, _INT),
 }
 

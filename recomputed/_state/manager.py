@@ -22,7 +22,7 @@ from recomputed._budget.limit import Limit
 from recomputed._errors import warn_at_caller
 from recomputed._native.uses import Use, Uses
 from recomputed._plan.share import StateBytes
-from recomputed._state import shortage, split_step, stepping
+from recomputed._state import shortage, signals, split_step, stepping
 from recomputed._state.inventory import Inventory, Managed
 from recomputed._state.order import Order
 from recomputed._state.pager import Pager
@@ -122,10 +122,15 @@ class Manager:
 
     def step(self, optimizer: Optimizer) -> None:
         """The lock is not held while the optimizer runs: a collective's thread may come to need it."""
-        pager, was_in_block = self._pager, self._phase is Phase.IN_BLOCK
         if self.homes.pid != os.getpid():
             split_step.step_whole(optimizer)
             return
+        with signals.put_off():
+            self._step(optimizer)
+        self._warn_of_failure()
+
+    def _step(self, optimizer: Optimizer) -> None:
+        pager, was_in_block = self._pager, self._phase is Phase.IN_BLOCK
         try:
             self._stepping_thread = threading.get_ident()
             with pager.working():
@@ -143,7 +148,6 @@ class Manager:
             self._stepping_thread = None
             with pager.working():
                 self._enter(Phase.IN_BLOCK if was_in_block else Phase.AFTER_STEP)
-        self._warn_of_failure()
 
     def _begin_step(self, optimizer: Optimizer) -> list[split_step.Part] | None:
         """`None` if the whole step has room."""

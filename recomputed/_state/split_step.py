@@ -7,12 +7,9 @@ they wrapped it, and the optimizer's own `param_groups` never change.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -85,26 +82,6 @@ def step_part(optimizer: Optimizer, weights: Collection[torch.Tensor]) -> dict[s
     twin = _twin(optimizer, groups)
     _without_hooks(optimizer)(twin)
     return {**vars(twin), "param_groups": optimizer.param_groups}
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Put Ctrl-C and SIGTERM off, so that a checkpoint saved after one does not have half of an update."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    caught: dict[int, Any] = {}
-    with contextlib.ExitStack() as stack:
-        stack.callback(_raise_signals, caught)
-        for number, handler in handlers.items():
-            if callable(handler):
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, caught.__setitem__)
-        yield
-
-
-def _raise_signals(numbers: Collection[int]) -> None:
-    for number in numbers:
-        signal.raise_signal(number)
 
 
 def _twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:

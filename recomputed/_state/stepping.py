@@ -28,7 +28,7 @@ def step_in_parts(pager: Pager, optimizer: Optimizer, parts: list[Part]) -> None
     attributes = {}
     # On a CPU the cap refuses nothing here. Its pool spares the temporaries their page faults.
     pooled = contextlib.nullcontext() if device.is_accelerator else device.capped(pager.total_bytes)
-    with split_step.uninterrupted(), pooled:
+    with pooled:
         for part, (written, read) in zip(parts, uses, strict=True):
             with pager.working():
                 extra_bytes = part.new_bytes + part.temporary_bytes

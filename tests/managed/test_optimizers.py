@@ -1,5 +1,7 @@
 """The user's own optimizer does the arithmetic, in parts, and everyone else sees one step."""
 
+import asyncio
+import faulthandler
 import functools
 import signal
 import threading
@@ -230,3 +232,57 @@ def test_a_signal_waits_for_the_whole_update(number, monkeypatch, request):
         loop.optimizer.step()
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
     assert signal.getsignal(number) is signal.default_int_handler
+
+
+def signalled_in_each_part(monkeypatch, *numbers):
+    fused = torch._fused_adamw_
+    monkeypatch.setattr(
+        torch, "_fused_adamw_", lambda *a, **k: ([*map(signal.raise_signal, numbers)], fused(*a, **k))
+    )
+
+
+def handle(request, number, handler):
+    request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
+
+
+def test_any_handler_that_saves_sees_a_whole_step_even_after_another_has_raised(monkeypatch, request):
+    make_optimizer, saved = functools.partial(adamw, fused=True), []
+    expected = start(None, make_optimizer)
+    expected.step(2)
+    loop = start(on_disk(), make_optimizer)
+    loop.step()
+    handle(request, signal.SIGHUP, signal.default_int_handler)
+    for number in (signal.SIGUSR1, signal.SIGRTMIN):
+        handle(request, number, lambda *_: saved.append(loop.outcome()))
+    signalled_in_each_part(monkeypatch, signal.SIGUSR1, signal.SIGHUP, signal.SIGRTMIN)
+    with pytest.raises(KeyboardInterrupt):
+        loop.step()
+    assert len(saved) == 2
+    for each in saved:
+        assert_identical(each["weights"], dict(expected.model.state_dict()))
+        assert_identical(each["state"], expected.optimizer.state_dict()["state"])
+
+
+async def test_an_asyncio_handler_runs_once_for_each_signal(monkeypatch):
+    loop, calls, events = (
+        start(on_disk(), functools.partial(adamw, fused=True)),
+        [],
+        asyncio.get_running_loop(),
+    )
+    events.add_signal_handler(signal.SIGUSR1, calls.append, None)
+    events.add_signal_handler(signal.SIGUSR2, (is_done := asyncio.Event()).set)
+    signalled_in_each_part(monkeypatch, signal.SIGUSR1)
+    loop.step()
+    signal.raise_signal(signal.SIGUSR2)
+    await is_done.wait()
+    assert len(calls) == 10
+
+
+def test_a_handler_in_c_outlives_the_step(request, tmp_path):
+    handle(request, signal.SIGUSR1, lambda *_: None)
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        request.addfinalizer(lambda: faulthandler.unregister(signal.SIGUSR1))
+        start(on_disk()).step()
+        signal.raise_signal(signal.SIGUSR1)
+    assert "most recent call first" in (tmp_path / "stacks").read_text()
