@@ -56,6 +56,8 @@ class ValueInfo:
     sent_bytes: int | None = None
     #: What its saved tensors span, where that is a small part of a storage from outside.
     viewed_bytes: int | None = None
+    #: Whether its op is known to write every byte of it.
+    is_filled: bool = True
     must_stay: bool = False
     outlived_forward: bool = False
     #: A cast of a parameter, which autocast's cache may hold on to.

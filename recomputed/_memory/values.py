@@ -219,11 +219,12 @@ class Recipe(ABC):
     def sets_global_random_state(self) -> bool:
         return False
 
-    def fills(self, value: Value) -> bool:
-        """Whether this output, or else `view_of` it, should have no uninitialised bytes."""
-        return False
+    def is_comparable(self, value: Value) -> bool:
+        """Whether there is any sense in comparing this output with a replay's."""
+        return True
 
     def view_of(self, value: Value) -> Geometry | None:
+        """The part of this output that is filled, if that is not all of it."""
         return None
 
     def seconds_for(self, value: Value) -> float:

@@ -10,6 +10,9 @@ checksum.
 
 A site is a place in the program. The layers of a loop share one, and only some of them may be written, so a
 match counts for that one visit. A mismatch counts for the whole site.
+
+An op may leave a workspace or a seed unfilled, which then differs by chance. So a result that is not known to
+be filled gets no checksum, and its mismatch counts for that result alone.
 """
 
 from __future__ import annotations
@@ -84,12 +87,13 @@ class Verifier:
         site = _site(value.info, value.log.infos)
         if recipe.is_region or site is None:
             return True
-        if (recipe.is_opaque and value.nbytes <= _SCRAP_BYTES) or (
-            code is not None and code.exclusion is not None
-        ):
+        if _is_scrap(value) or (code is not None and code.exclusion is not None):
             return False
-        if site in self._refused or _visit(value) in self._matched:
-            return site not in self._refused
+        places = site, _refusal(value.info, value.log.infos)
+        if not self._refused.isdisjoint(places):
+            return False
+        if _visit(value) in self._matched or not recipe.is_comparable(value):
+            return True
         # On the side stream, a check that stopped half way would leave reads that no fence records.
         is_affordable = self._replays <= _FREE_REPLAYS + _REPLAYS_PER_OP * value.log.recipe_count
         chain = chain_to(value) if is_affordable and table.streams.fence is None else None
@@ -103,12 +107,13 @@ class Verifier:
                         self._matched.add(_visit(each))
                     else:
                         self._refuse(each.info, each.log.infos)
-        return site not in self._refused
+        return self._refused.isdisjoint(places)
 
     def before_drop(self, table: Table, value: Value) -> None:
         recipe = value.recipe
         assert recipe is not None
-        if value in self.expected or not recipe.fills(value):
+        is_checked = value.info.is_filled and recipe.is_comparable(value) and not _is_scrap(value)
+        if value in self.expected or not is_checked:
             return
         is_lasting = self.codes.is_relied_on or reads_lent_value(value)
         if is_lasting or not (recipe.is_region or _visit(value) in self._matched):
@@ -164,7 +169,7 @@ class Verifier:
             self._report(first.info, first.infos, is_certain=is_certain)
 
     def _refuse(self, info: ValueInfo, infos: list[ValueInfo]) -> None:
-        self._refused.add(_site(info, infos))
+        self._refused.add(_refusal(info, infos))
         self.codes.has_changed = True
         _log.info("a replay of %s gave other bytes: its results are not recomputed", info.label)
 
@@ -207,6 +212,16 @@ def _site(info: ValueInfo, infos: list[ValueInfo]) -> object:
     return maker.label, maker.site, tuple([infos[index].label for index in maker.inputs])
 
 
+def _refusal(info: ValueInfo, infos: list[ValueInfo]) -> object:
+    """What a mismatch counts for."""
+    site, maker = _site(info, infos), _maker(info, infos)
+    return site if info.is_filled or maker is None else (site, info.index - maker.index)
+
+
+def _is_scrap(value: Value) -> bool:
+    return value.recipe is not None and value.recipe.is_opaque and value.nbytes <= _SCRAP_BYTES
+
+
 def _visit(value: Value) -> object:
     assert value.recipe is not None
     maker = value.recipe.info
@@ -242,7 +257,8 @@ def _replay_matches(table: Table, value: Value, chain: Chain, room_bytes: int) -
     if needed_bytes > room_bytes or any(v.storage is None or v.state is ARRIVING for v in chain.sources()):
         return None
     table.stats.peak_bytes = max(table.stats.peak_bytes, table.used_bytes + needed_bytes)
-    compared = [each for each in last.outputs() if each is value or each.state is HELD]
+    at_hand = (each for each in last.outputs() if each is value or each.state is HELD)
+    compared = [each for each in at_hand if last.is_comparable(each) and not _is_scrap(each)]
     scratch, last_reads = _Scratch(table), chain.last_reads()
     with profiler_label("verify", value.info):
         for i, (recipe, outputs) in enumerate(chain.steps):

@@ -40,9 +40,6 @@ class FunctionRecipe(Recipe):
     def sets_global_random_state(self) -> bool:
         return self._call.draws
 
-    def fills(self, value: Value) -> bool:
-        return True
-
     def view_of(self, value: Value) -> Geometry | None:
         return self._call.views.get(self.outputs()[value])
 

@@ -97,6 +97,8 @@ class Op:
     #: It is there for some effect other than on tensors.
     is_stateful: bool = False
     is_batch_norm: bool = False
+    #: On CUDA it returns a seed and an offset, and fills them only if there is dropout.
+    is_attention: bool = False
     #: Its result may depend on backend settings.
     has_backends: bool = True
     #: It writes its first argument, and nothing else.
@@ -166,8 +168,8 @@ class Op:
         if self.is_random and self.switch != "dropout_p":
             self.switch = None
         is_plain = bool(is_elementwise or self.flops or name in _COMMON_AND_PLAIN)
-        # Attention pads some of its results, and leaves others unset.
-        self.fills_outputs = is_plain and self.switch != "dropout_p"
+        self.is_attention = self.switch == "dropout_p"
+        self.fills_outputs = is_plain and not self.is_attention
         if not (is_plain or self.is_view):
             self.call = heeding_lazy_bits(self.call)
         if name in _AUTOCAST_INSIDE:

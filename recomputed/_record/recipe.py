@@ -18,6 +18,8 @@ from recomputed._memory.values import Recipe, Value, Workspace
 from recomputed._record.ops import Op
 from recomputed._record.randomness import Draw
 
+_SEED_BYTES = 16
+
 GENERAL = Settings(settings.GENERAL_SETTINGS)
 _ON_HOST = Settings(settings.GENERAL_SETTINGS + settings.HOST_SETTINGS)
 _ON_ACCELERATOR = Settings(settings.GENERAL_SETTINGS + settings.ACCELERATOR_SETTINGS)
@@ -70,9 +72,8 @@ class OpRecipe(Recipe):
     def sets_global_random_state(self) -> bool:
         return self.draw is not None and "generator" not in self.op.positions
 
-    def fills(self, value: Value) -> bool:
-        # What is padded or left unset is some workspace or statistic, which comes after the result proper.
-        return self.op.fills_outputs or self.is_opaque or value.info is self.info
+    def is_comparable(self, value: Value) -> bool:
+        return value.info.is_filled or not (self.op.is_attention and value.nbytes <= _SEED_BYTES)
 
     def can_run_on_worker(self) -> bool:
         return super().can_run_on_worker() and self.settings.read() == self.setting_values

@@ -258,6 +258,8 @@ class Recorder:
             if storages.find(storage) is None and (capture is not None or _compat.base_of(output) is None):
                 value = storages.new_value(op, storage.nbytes())
                 value.info.opaque, call.first_info = call.code, call.first_info or value.info
+                # What is padded or left unset is a seed, workspace or statistic, after the result proper.
+                value.info.is_filled = op.fills_outputs or op.is_foreign or value.info is call.first_info
                 storages.add(output, value)
                 if capture is not None:
                     self._add_output(call, capture, value, position)

@@ -78,7 +78,7 @@ class RegionRecipe(Recipe):
         self._saved_bytes += 0 if position in self._outputs else value.nbytes
         self._outputs[position], self.complete_at[position] = weakref.ref(value), complete_at
 
-    def fills(self, value: Value) -> bool:
+    def is_comparable(self, value: Value) -> bool:
         return self._call.code is not None
 
     def values(self) -> dict[int, Value]:
