@@ -12,12 +12,14 @@ from typing import Any, cast
 
 import torch
 
-from offload.device import Accelerator, Device, Event, Stopwatch, Stream
+from offload.device import Accelerator, Device, Event, Segment, Stopwatch, Stream
 from offload.errors import OffloadError
 from offload.torch_private import current_cuda_stream_handle, hidden_from_dispatch_modes, storage_at
 
 # cudaHostRegisterPortable and cudaHostRegisterMapped: pinned for every device, and within its kernels' reach.
 _HOST_REGISTER_FLAGS = 1 | 2
+# The allocator has a pool for small tensors and one for large ones, and grows each by at least a segment.
+_MOST_SMALL_BYTES, _SMALL_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES = 1 << 20, 2 << 20, 20 << 20
 
 
 class CudaStream:
@@ -74,6 +76,7 @@ class CudaDevice(Accelerator):
         self._caps_lock = threading.RLock()
         self._caps: list[int] = []
         self._user_fraction = 1.0
+        self._own_flushes = 0
 
     def current_stream(self) -> Stream:
         handle = current_cuda_stream_handle(self._index)
@@ -113,32 +116,36 @@ class CudaDevice(Accelerator):
         return min(allowed, free + _reserved_bytes(self._index))
 
     def used_bytes(self) -> int:
-        return self.used_bytes_for(sys.maxsize)
+        return _bytes(self._index, "allocated_bytes")
 
-    def used_bytes_for(self, nbytes: int) -> int:
-        # The nested form skips the flattening and sorting that `memory_stats` does in Python.
-        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
-        if not stats:
-            return 0
-        gap_bytes, gaps = stats["inactive_split_bytes"], stats["inactive_split"]["large_pool"]["current"]
-        # However the gaps are cut, each leaves less than one such tensor unused.
-        lost_bytes = gap_bytes["small_pool"]["current"] + min(
-            gap_bytes["large_pool"]["current"], gaps * nbytes
-        )
-        return int(stats["allocated_bytes"]["all"]["current"] + lost_bytes)
+    def segment_bytes(self, nbytes: int) -> int:
+        return _SMALL_SEGMENT_BYTES if nbytes <= _MOST_SMALL_BYTES else max(nbytes, _LARGE_SEGMENT_BYTES)
+
+    def segments(self) -> list[Segment]:
+        return [
+            Segment(
+                each["total_size"],
+                each["allocated_size"],
+                [block["address"] for block in each["blocks"] if block["state"] == "active_allocated"],
+            )
+            for each in _snapshot()
+            # The others belong to a CUDA graph, or to a pool of the user's.
+            if each["device"] == self._index and not any(each["segment_pool_id"])
+        ]
 
     def stranded_bytes(self) -> int:
         # Only the native allocator's fixed segments are ever split in this way.
-        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
-        return int(stats["inactive_split_bytes"]["all"]["current"]) if stats else 0
+        return _bytes(self._index, "inactive_split_bytes")
+
+    def flush_count(self) -> int:
+        return self._own_flushes + int(_statistics(self._index).get("num_alloc_retries", 0))
 
     def keeps_freed_blocks(self) -> bool:
         # `expandable_segments` unmaps a block once its own stream is idle; `cudaMallocAsync` lends it out.
-        is_native = torch.cuda.get_allocator_backend() == "native"
-        return is_native and not any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+        return _is_native() and not any(segment["is_expandable"] for segment in _snapshot())
 
     def high_water_bytes(self) -> int:
-        return _reserved_bytes(self._index, "peak")
+        return _bytes(self._index, "reserved_bytes", "peak")
 
     def take_sampled_peak(self) -> int:
         return _reserved_bytes(self._index)
@@ -155,6 +162,7 @@ class CudaDevice(Accelerator):
             self._apply_tightest_cap()
             # The allocator looks at its cap only when it grows, so it would keep a cache that is over it.
             if _reserved_bytes(self._index) > nbytes:
+                self._own_flushes += 1
                 torch.cuda.empty_cache()
             yield
         finally:
@@ -250,7 +258,24 @@ def _device_at(index: int) -> CudaDevice:
     return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
 
 
-def _reserved_bytes(index: int, when: str = "current") -> int:
-    # The allocator's statistics are books on the host: reading them makes no context on the device.
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return int(stats["reserved_bytes"]["all"][when]) if stats else 0
+def _is_native() -> bool:
+    return bool(torch.cuda.get_allocator_backend() == "native")
+
+
+def _snapshot() -> list[dict[str, Any]]:
+    return torch.cuda.memory_snapshot() if _is_native() else []
+
+
+def _statistics(index: int) -> dict[str, Any]:
+    # These are books on the host: reading them makes no context on the device. The nested form skips the
+    # flattening and sorting that `memory_stats` does in Python.
+    return torch.cuda.memory_stats_as_nested_dict(index)
+
+
+def _bytes(index: int, kind: str, when: str = "current") -> int:
+    statistics = _statistics(index)
+    return int(statistics[kind]["all"][when]) if statistics else 0
+
+
+def _reserved_bytes(index: int) -> int:
+    return _bytes(index, "reserved_bytes")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -37,6 +37,15 @@ class Stopwatch(Protocol):
 
     def seconds(self) -> float | None:
         """The time between start and stop, or `None` while the device has not got there. Never blocks."""
+
+
+class Segment(NamedTuple):
+    """A stretch of memory that an allocator cuts into blocks."""
+
+    nbytes: int
+    used_bytes: int
+    #: The addresses of those in use.
+    blocks: list[int]
 
 
 class Device(ABC):
@@ -90,12 +99,12 @@ class Device(ABC):
     def used_bytes(self) -> int:
         """What the process holds on the device, less any cache that the allocator returns by itself."""
 
-    def used_bytes_for(self, nbytes: int) -> int:
-        """The same, less the gaps in the allocator's segments that are sure to take tensors of that size."""
-        return self.used_bytes()
+    def segment_bytes(self, nbytes: int) -> int:
+        """What the allocator reserves for a tensor of that size, on a stream that has nothing cached."""
+        return nbytes
 
     def stranded_bytes(self) -> int:
-        """The part of `used_bytes` that is free, in gaps that growing segments would close."""
+        """What is free, but in gaps of the allocator's segments that growing segments would close."""
         return 0
 
     def keeps_freed_blocks(self) -> bool:
@@ -141,6 +150,14 @@ class Accelerator(Device):
     def empty_cache(self) -> None:
         """Give back the allocator's unused segments. That waits for all streams."""
 
+    def segments(self) -> list[Segment]:
+        """Those of all streams, if the allocator tells."""
+        return []
+
+    @abstractmethod
+    def flush_count(self) -> int:
+        """How often the cache has had to be given back so far, to stay under a cap or within the device."""
+
     @abstractmethod
     def synchronize(self) -> object:
         """Block the calling thread until all streams are idle."""
@@ -154,4 +171,4 @@ class Accelerator(Device):
         source_offset: int,
         nbytes: int,
     ) -> None:
-        """Queue a copy between device and pinned memory on the current stream. It keeps neither alive."""
+        """Queue a copy on the current stream, in device or pinned memory. It keeps neither side alive."""

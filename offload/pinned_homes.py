@@ -99,10 +99,10 @@ class PinnedHome(Home):
         """Raises `torch.OutOfMemoryError`, and is then still away."""
         if (storage := self._intact()) is not None and storage.data_ptr() == self._address:
             link, device = self.homes.inbound, self.homes.device
+            # Expandable segments unmap a freed block once its own stream is idle. So that has to be a user's
+            # stream, which waits for every copy of the block.
+            buffer = device.allocate(self.nbytes)
             self._wait_for_users_of_home(link.stream)
-            # From a pool of their own, as they would split the large blocks that activations need whole.
-            with device.use_stream(link.stream):
-                buffer = device.allocate(self.nbytes)
             self._move = storage, buffer, link.start_copy(buffer, 0, self._slab, 0, self.nbytes)
             self.homes.fetched_bytes += self.nbytes
             self._move_to(Place.ARRIVING)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable
 
 from offload import Device
 from recomputed._budget.budget import MemoryBudget
@@ -34,21 +35,29 @@ class Limit:
         self.outlook = Outlook()
         #: What was left after the device last ran out of memory.
         self._known_fit = Lesson()
-        #: No plan counts on the allocator's gaps, but a tensor may fit in one, and the allocator will say.
-        self._gap_bytes = 0
+        #: The same, for the rest of this step.
+        self._step_fit_bytes = UNLIMITED
         self._cached_bytes = 0
         #: What activations may have of the room that they share with managed state.
         self._share_bytes = UNLIMITED
         self._has_logged = self._has_logged_gaps = False
 
-    def begin_step(self, held_bytes: int, *, was_short: bool) -> None:
+    def begin_step(self, held_bytes: int, least_bytes: Callable[[], int] | None, *, was_short: bool) -> None:
+        """`least_bytes` tells how little the last step could have held. It is `None` if that has failed."""
         budget = self._budget
         self.outlook = Outlook()
+        # Under `total`, the headroom looks after what an accelerator's step has got over by itself.
+        has_headroom = self.monitor is not None and self._device.is_accelerator and least_bytes is not None
+        if self._step_fit_bytes < self._lasting_fit_bytes and not has_headroom:
+            self._known_fit.learn(self._step_fit_bytes)
+        self._step_fit_bytes = UNLIMITED
         self._known_fit.count_step()
         if budget.activations is not None:
             self.activation_bytes = min(resolve(budget.activations, self._device.capacity_bytes), UNLIMITED)
         if self.monitor is not None:
-            self.monitor.begin_step(self.total_bytes(), held_bytes, self.outlook, was_short=was_short)
+            self.monitor.begin_step(
+                self.total_bytes(), held_bytes, self.outlook, least_bytes, was_short=was_short
+            )
         self._cached_bytes = self.reserved_bytes = 0
         self._update()
 
@@ -70,9 +79,7 @@ class Limit:
         """Past this the step fails."""
         if self.monitor is None:
             return self.activation_bytes
-        return min(
-            self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes + self._gap_bytes
-        )
+        return min(self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes)
 
     def count_weight_copy(self, change_bytes: int) -> None:
         """Autocast's cache has got, or given up, a cast of a weight.
@@ -96,10 +103,14 @@ class Limit:
 
     @property
     def known_fit_bytes(self) -> int:
+        return min(self._step_fit_bytes, self._lasting_fit_bytes)
+
+    @property
+    def _lasting_fit_bytes(self) -> int:
         return UNLIMITED if self._known_fit.nbytes is None else self._known_fit.nbytes
 
     def lower_to(self, nbytes: int) -> None:
-        self._known_fit.learn(nbytes)
+        self._step_fit_bytes = nbytes
         self._update()
 
     # Only `total` gives these anything to do.
@@ -153,7 +164,6 @@ class Limit:
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         if self.monitor is not None:
             self.monitor.trim(held_bytes, force=force)
-            self._gap_bytes = self._device.stranded_bytes()
             self._update()
 
     def _update(self) -> None:

@@ -1,9 +1,10 @@
 """Turns `total` into room for activations, by watching what the rest of the process uses.
 
-    total = other + what the ledger holds + margin
+    total = other + what the ledger holds + margin + headroom
 
-`other` is measured at packs and unpacks. The margin covers what ops allocate between two such looks. A
-forward op needs little of it, because one that meets the allocator's cap is tried again after an eviction.
+`other` is measured at packs and unpacks. The margin covers what ops allocate between two such looks. An
+op needs little of it, because one that meets the allocator's cap is tried again after an eviction. The
+headroom is for what an accelerator's allocator reserves beyond that.
 State that `manage` can move away is no part of `other`: it has whatever the ledger leaves.
 """
 
@@ -11,8 +12,11 @@ from __future__ import annotations
 
 import collections
 import time
+from collections.abc import Callable
 
 from offload import Device
+from offload.device import Accelerator
+from recomputed._budget.headroom import Headroom
 from recomputed._budget.lesson import Lesson
 from recomputed._budget.outlook import Outlook
 from recomputed._budget.state import FixedState, MovableState
@@ -28,8 +32,6 @@ _TEMPORARIES = 2
 _TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
 _REMEMBERED_STEPS = 8
 _NATIVE_LOOK_SECONDS = 5e-3
-# Replays and reloads make what is wanted up to a few layers ahead.
-_TICKS_TO_COME = 64
 
 
 class Monitor:
@@ -41,8 +43,7 @@ class Monitor:
         #: What the forward should aim for, leaving room for what is known to come.
         self.target_bytes = 0
         self._outlook = Outlook()
-        #: The largest allocation to come.
-        self._block_bytes = 0
+        self.headroom = Headroom(device) if isinstance(device, Accelerator) else None
         self._other_after_trim = self._gradient_bytes = self._largest_bytes = self._tick = 0
         #: How much of the free room could not be used for activations at the turn: now, and in past steps.
         self._growth_bytes: int | None = None
@@ -53,10 +54,19 @@ class Monitor:
         self._extra_gradient_bytes = self._held_bytes = self._most_held_bytes = 0
         self._next_look_at = 0.0
 
-    def begin_step(self, total_bytes: int, held_bytes: int, outlook: Outlook, *, was_short: bool) -> None:
+    def begin_step(
+        self,
+        total_bytes: int,
+        held_bytes: int,
+        outlook: Outlook,
+        least_bytes: Callable[[], int] | None,
+        *,
+        was_short: bool,
+    ) -> None:
+        """`least_bytes` tells how little the last step could have held. It is `None` if that has failed."""
         self.total_bytes = self._least_room_bytes = total_bytes
-        self._outlook = outlook
-        self._gradient_bytes = self._largest_bytes = self._block_bytes = self._tick = 0
+        last_outlook, self._outlook = self._outlook, outlook
+        self._gradient_bytes = self._largest_bytes = self._tick = 0
         self._forward_growth.count_step()
         self._backward_extra.count_step()
         if self._growth_bytes is not None:
@@ -73,6 +83,9 @@ class Monitor:
         # At first, gradients and temporaries have not been seen.
         growth_bytes = max(self._past_growth, default=self._free_bytes // 2)
         self.target_bytes = max(0, self._free_bytes - max(growth_bytes, self._forward_growth.nbytes or 0))
+        if self.headroom is not None:
+            self.headroom.begin_step(self._free_bytes, last_outlook.largest_bytes, least_bytes)
+            self.target_bytes = self.headroom.taken_from(self.target_bytes)
 
     @property
     def _free_bytes(self) -> int:
@@ -81,11 +94,17 @@ class Monitor:
     @property
     def room_bytes(self) -> int:
         """What the ledger may hold now."""
-        return self.total_bytes - self.other_bytes - self.margin_bytes
+        room_bytes = self._whole_room_bytes
+        return room_bytes if self.headroom is None else self.headroom.taken_from(room_bytes)
+
+    @property
+    def _whole_room_bytes(self) -> int:
+        return self.total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
 
     @property
     def margin_bytes(self) -> int:
-        return self._gradient_bytes + self._slack_bytes
+        """With the headroom."""
+        return self.total_bytes - self.other_bytes - self.room_bytes
 
     @property
     def aim_bytes(self) -> int:
@@ -110,14 +129,15 @@ class Monitor:
             return False
         outlook.look(tick)
         self._largest_bytes, self._tick, self._gradient_bytes = outlook.largest_bytes, tick, 0
-        self._block_bytes = self._largest_bytes
         if outlook.in_backward:
-            self._block_bytes = outlook.gradient_bytes(tick, _TICKS_TO_COME)
             self._gradient_bytes = outlook.gradient_bytes(tick)
             # What was learned at the logits, or on a longer batch, shrinks with the tensors.
             scale = min(1, self._gradient_bytes / max(self._extra_gradient_bytes, 1))
             self._gradient_bytes += int(scale * (self._backward_extra.nbytes or 0))
-        self._measure(held_bytes)
+        used_bytes = self._measure(held_bytes)
+        if self.headroom is not None:
+            movable_bytes = held_bytes + max(self.movable.spare_bytes, 0)
+            self.headroom.note(movable_bytes, self._whole_room_bytes, used_bytes)
         return True
 
     @property
@@ -142,7 +162,7 @@ class Monitor:
         share_left = self._outlook.share_left(self._tick) if self._outlook.in_backward else 0
         if share_left > 0.5:
             # The ledger drains as backward goes on, so gradients that come later leave it more.
-            room_bytes = self.room_bytes + self._passed_on_bytes
+            room_bytes = self._whole_room_bytes + self._passed_on_bytes
             growth_bytes = self._free_bytes - int(max(room_bytes, 0) / min(share_left, 1))
             self._growth_bytes = max(self._growth_bytes or 0, growth_bytes)
         self._least_room_bytes = min(self._least_room_bytes, self.room_bytes)
@@ -171,16 +191,12 @@ class Monitor:
         else:
             self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
 
-    def used_bytes(self) -> int:
-        """Gaps in the allocator's segments count, unless the largest tensor to come would fit them."""
-        return self._device.used_bytes_for(self._block_bytes or self.total_bytes)
-
-    def _measure(self, held_bytes: int) -> None:
-        used_bytes = self.used_bytes()
+    def _measure(self, held_bytes: int) -> int:
+        used_bytes = self._device.used_bytes()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
-        self.movable.note_usage(used_bytes + self.margin_bytes)
         self.other_bytes = max(0, used_bytes - held_bytes - self.movable.spare_bytes)
+        self.movable.note_usage(used_bytes + self.margin_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
         seconds = _LOOK_EVERY_SECONDS
         if not self._device.is_accelerator:
@@ -189,3 +205,4 @@ class Monitor:
             # The margin has room for only one of these gradients.
             seconds = 0
         self._next_look_at = time.perf_counter() + seconds
+        return used_bytes

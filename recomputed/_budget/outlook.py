@@ -56,13 +56,13 @@ class Outlook:
         assert self._backward_from is not None
         return 1 - (tick - self._backward_from) / max(self._backward_from - self._forward_from, 1)
 
-    def gradient_bytes(self, tick: int, ticks_ahead: int = _TICKS_AHEAD) -> int:
+    def gradient_bytes(self, tick: int) -> int:
         """The largest that backward will allocate before it has gone much further."""
         assert self._backward_from is not None and self._forward_ticks is not None
         mirrored = self._forward_ticks - (tick - self._backward_from)
         if self._backward_from - self._forward_from != self._forward_ticks or mirrored < 0:
             return self._new_bytes(self.largest_bytes)
-        first = bisect.bisect_left(self._ticks, mirrored - ticks_ahead)
+        first = bisect.bisect_left(self._ticks, mirrored - _TICKS_AHEAD)
         last = bisect.bisect_right(self._ticks, mirrored)
         return max(map(self._new_bytes, self._sizes[max(first - 1, 0) : last + 1]), default=0)
 

@@ -6,11 +6,13 @@ import functools
 import weakref
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from offload import Device
+from offload.device import Accelerator
 from recomputed._budget.census import Census
+from recomputed._budget.optimizer_room import prepare_cache
 from recomputed._budget.sizes import format_apart
 from recomputed._errors import warn_at_caller
 
@@ -46,7 +48,8 @@ class PeakWatch:
     def close(self) -> None:
         _watches.discard(self)
         if not _watches:
-            _hear_of_optimizer_steps().remove()
+            for handle in _hear_of_optimizer_steps():
+                handle.remove()
             _hear_of_optimizer_steps.cache_clear()
 
     def begin_step(self, total_bytes: int | None) -> None:
@@ -72,6 +75,12 @@ class PeakWatch:
             self.step_bytes = max(self.step_bytes, peak_bytes * self.is_managed)
             self._check(peak_bytes, place, _MANAGED if self.is_managed else _OUTSIDE)
 
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        device = self._device
+        if self.total_bytes is not None and isinstance(device, Accelerator) and not self.is_managed:
+            is_first = optimizer not in self._census.optimizers
+            prepare_cache(device, optimizer, self.total_bytes, is_first=is_first)
+
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._census.optimizers.add(optimizer)
         if self.total_bytes is not None:
@@ -93,6 +102,12 @@ class PeakWatch:
 _watches: weakref.WeakSet[PeakWatch] = weakref.WeakSet()
 
 
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        for watch in list(_watches):
+            watch.before_optimizer_step(optimizer)
+
+
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling():
         for watch in list(_watches):
@@ -100,6 +115,6 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 @functools.cache
-def _hear_of_optimizer_steps() -> RemovableHandle:
+def _hear_of_optimizer_steps() -> tuple[RemovableHandle, RemovableHandle]:
     """A watch that is just dropped leaves this in place: a finalizer may run while torch walks the hooks."""
-    return register_optimizer_step_post_hook(_after_step)
+    return register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)

@@ -16,11 +16,13 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.checkpoint import CheckpointPolicy as Policy
 
+from offload.device import Accelerator
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._budget.limit import Limit
 from recomputed._graph.log import Log, ValueInfo
 from recomputed._graph.rows import KEEP, OFFLOAD, RECOMPUTE, Action, Row, Unchanged
+from recomputed._memory.compaction import compact
 from recomputed._memory.geometry import copy_bytes
 from recomputed._memory.lineage import chain_to, missing_ancestry
 from recomputed._memory.policies import check_policy
@@ -74,11 +76,12 @@ class Ledger:
         self._was_pressed = self._has_verified = False
         self._looks = 0
         self._shortage: Shortage | None = None
+        self._compacted_at: tuple[int, int] | None = None
 
     def begin_step(self, log: Log, advice: Advice) -> None:
         self.table.begin_step(log)
         self.verifier.begin_step()
-        self.advice, self._shortage = advice, None
+        self.advice, self._shortage, self._compacted_at = advice, None, None
         self._was_pressed = self._has_verified = False
         if not self.table.device.is_accelerator:
             wire_bytes = self.table.store.bytes_per_second * _BATCH_SECONDS
@@ -343,10 +346,7 @@ class Ledger:
             self.try_make_room(0)
 
     def trim(self, *, force: bool = False) -> None:
-        table = self.table
-        if force:
-            table.give_up_side_pool()
-        self.limit.trim(table.measured_bytes, force=force)
+        self.limit.trim(self.table.measured_bytes, force=force)
 
     def retrying(self, allocate: Callable[[], _T], locked: Callable[..., Any] = operator.call) -> _T:
         """Call `allocate`, evicting more each time that the device runs out of memory.
@@ -367,6 +367,20 @@ class Ledger:
                 return result
 
     def relieve(self) -> int | None:
+        """For an op that will be tried again. Return what to stay under, or `None` if nothing helped."""
+        table, device = self.table, self.table.device
+        table.log.close("the device ran out of memory")
+        table.streams.has_side = False
+        if table.streams.fence is not None:
+            return None  # The replay can wait until it is needed, and then has the program's pool.
+        spare_bytes = self.limit.monitor.movable.spare_bytes if self.limit.monitor else 0
+        has_more_gaps = device.take_sampled_peak() - device.used_bytes() > table.used_bytes + spare_bytes
+        if has_more_gaps and self._compacted_at is None and self._compact():
+            return self.limit.known_fit_bytes
+        fit_bytes = self.shrink()
+        return self.limit.known_fit_bytes if fit_bytes is None and self._compact() else fit_bytes
+
+    def shrink(self) -> int | None:
         """Give up a quarter of what is held. Return what to stay under, or `None` if nothing could go."""
         table, limit = self.table, self.limit
         table.log.close("the device ran out of memory")
@@ -377,6 +391,20 @@ class Ledger:
         while table.used_bytes > 0.75 * before and self._evict_one():
             pass
         return max(table.used_bytes, before // 2) if table.used_bytes < before else None
+
+    def _compact(self) -> bool:
+        """Unless that has been tried for this very op."""
+        table, device = self.table, self.table.device
+        if (
+            not isinstance(device, Accelerator)
+            or (table.stats.clock, device.used_bytes()) == self._compacted_at
+        ):
+            return False
+        if self.verifier.has_pending:
+            self.verifier.finish()  # What it keeps may be all that is left in the side stream's pool.
+        compact(device, table, self.limit.census)
+        self._compacted_at = table.stats.clock, device.used_bytes()
+        return True
 
     def _evict_one(self) -> bool:
         """Do the cheapest thing that leads to less being held. Return whether there was one."""

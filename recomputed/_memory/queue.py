@@ -104,10 +104,13 @@ class Queue:
                 if not may_set_global_random_state and chain.sets_global_random_state:
                     return
                 limit = self._ledger.limit
-                # Under a tight `total`, a second pool would strand more than it gains.
-                least_bytes = 2 * value.nbytes if limit.monitor is None else 0
-                side_room = max(limit.aim_bytes * _SIDE_SHARE, least_bytes) - table.side_bytes
-                if _room_needed(chain) <= min(self._ledger.room_bytes, side_room):
+                pool_bytes, needed_bytes = limit.aim_bytes * _SIDE_SHARE, _room_needed(chain)
+                if limit.monitor is None:
+                    pool_bytes = max(pool_bytes, 2 * value.nbytes)
+                elif table.device.segment_bytes(needed_bytes) > pool_bytes:
+                    # Under a tight `total`, a second pool would strand more than it gains.
+                    return
+                if needed_bytes <= min(self._ledger.room_bytes, pool_bytes - table.side_bytes):
                     # The side stream's pool may be refused memory that the program's has to spare.
                     with suppress_out_of_memory(BudgetError), table.streams.on_side():
                         restore_ahead(self._ledger, value)
@@ -130,8 +133,9 @@ def _is_dropped(value: Value) -> bool:
 
 def _suits_side_stream(chain: Chain) -> bool:
     for recipe, _ in chain.steps:
-        # Its kernels may name the default stream, or share a workspace with those of backward.
-        if recipe.is_opaque:
+        # A matmul would leave a workspace on that stream for good, and fills the device anyway. Other
+        # libraries' kernels may name the default stream, or share a workspace with those of backward.
+        if not recipe.suits_side_stream:
             return False
         # An optimizer that runs inside backward would write the weight while the replay reads it.
         if any(v.weight and _compat.has_post_accumulate_hooks(v.weight.owner) for v in recipe.inputs):

@@ -16,6 +16,7 @@ import contextlib
 from collections.abc import Iterator
 
 from offload import Device, Event, Stream
+from offload.device import Accelerator
 from recomputed._graph.log import Log
 from recomputed._graph.rows import Row
 
@@ -69,6 +70,11 @@ class Streams:
             self.wait_for_side()
             self._hold_side_back(self._side)
         self._program.clear()
+
+    def close(self) -> None:
+        """No other stream could ever use what is cached in the side stream's pool."""
+        if self._side is not None and isinstance(self._device, Accelerator):
+            self._device.empty_cache()
 
     def everyone(self) -> list[Stream]:
         return self._program if self._side is None else [*self._program, self._side]

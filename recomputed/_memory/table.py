@@ -51,8 +51,6 @@ class Table:
         self.streams = Streams(device, use_side=side_stream)
         self.victims = Victims()
         self.used_bytes = self.leaving_bytes = self.arriving_bytes = self.side_bytes = 0
-        #: The most that `side_bytes` has been. The side stream's pool keeps that much for itself.
-        self.side_pool_bytes = 0
         # Dicts serve as ordered sets.
         self.held: dict[Value, None] = {}
         self.leaving: dict[Value, None] = {}
@@ -77,19 +75,8 @@ class Table:
     @property
     def measured_bytes(self) -> int:
         """What to take off `Device.used_bytes` to get the memory that the ledger cannot use."""
-        if self.device.is_accelerator:
-            return self.used_bytes - (self.side_pool_bytes - self.side_bytes)
         # With malloc, a page becomes resident only when the read reaches it.
         return self.used_bytes - (0 if self.device.enforces_cap else self.arriving_bytes)
-
-    def use_side_stream(self, is_used: bool) -> None:
-        self.streams.has_side = is_used
-        if not is_used:
-            self.give_up_side_pool()
-
-    def give_up_side_pool(self) -> None:
-        """Count its idle part as room. The allocator frees it when it must, at the price of a host wait."""
-        self.side_pool_bytes = self.side_bytes
 
     # Who needs a value
 
@@ -327,7 +314,6 @@ class Table:
         if made_on_side:
             value.made_on_side = True
             self.side_bytes += value.nbytes
-            self.side_pool_bytes = max(self.side_pool_bytes, self.side_bytes)
 
     def free(self, value: Value) -> None:
         """Let go of the bytes on the device."""

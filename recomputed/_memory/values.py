@@ -223,6 +223,10 @@ class Recipe(ABC):
         """Whether there is any sense in comparing this output with a replay's."""
         return True
 
+    @property
+    def suits_side_stream(self) -> bool:
+        return False
+
     def view_of(self, value: Value) -> Geometry | None:
         """The part of this output that is filled, if that is not all of it."""
         return None

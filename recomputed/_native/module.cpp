@@ -5,6 +5,7 @@
 
 #include "intercept.h"
 #include "pool.h"
+#include "retry.h"
 #include "uses.h"
 
 namespace torch::jit {
@@ -121,6 +122,8 @@ PYBIND11_MODULE(recomputed_native, module) {
     thread_mode = mode.ptr();
     thread_run = run;
   });
+
+  module.def("retry_ops", &Retry::install);
 
   module.def("settings_version", [] {
     static SettingsPrint print;

@@ -25,6 +25,10 @@ class Learner:
         # Where no step repeats another, timing and planning would be wasted.
         return None if self.last is None or self._misses > TIMED_STEPS else self.last.next or self.last
 
+    def least_bytes(self) -> int:
+        """How little a step like the last can hold, with no tier and with no op replayed twice."""
+        return 0 if self.last is None else self.last.least_bytes
+
     def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
         expected = self.expected
         timing = self._misses <= TIMED_STEPS and (expected is None or expected.timed_steps < TIMED_STEPS)

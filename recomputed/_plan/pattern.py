@@ -95,6 +95,10 @@ class Pattern:
         floor = find_floor(self.infos, has_tier=False)
         return floor.nbytes if floor else 0
 
+    @functools.cached_property
+    def least_bytes(self) -> int:
+        return Planner(make_trace(self.infos, self.ticks), None).plan(0).peak_bytes
+
     def matches(self, infos: list[ValueInfo], ticks: int) -> bool:
         return (
             ticks == self.ticks
@@ -124,7 +128,8 @@ class Pattern:
         for own, info in zip(self.infos, infos, strict=True):
             own.seconds *= (info.nbytes or 1) / (own.nbytes or 1)
             own.nbytes = info.nbytes
-        vars(self).pop("floor_bytes", None)
+        for name in ("floor_bytes", "least_bytes"):
+            vars(self).pop(name, None)
         self._use(None)
 
     def take_stalls(self, limit_bytes: int, stall_seconds: float) -> bool:

@@ -53,6 +53,13 @@ _ATOMIC = {
 _POINTWISE_WITH_BACKENDS = {"gelu", "gelu_", "gelu_backward"}
 # Frequent ops whose kernels take no lazy conjugate, and are spared the cost of allowing for one.
 _COMMON_AND_PLAIN = {"mean", "sum", "_softmax", "native_layer_norm", "empty_like", "copy_", "bernoulli_"}
+# Like pointwise ops and reductions, these call no library that keeps a workspace for each stream.
+_LIGHT = {
+    *("native_layer_norm", "_fused_rms_norm", "native_group_norm", "native_batch_norm", "_softmax"),
+    *("_log_softmax", "native_dropout", "embedding", "index_select", "gather", "constant_pad_nd", "stack"),
+    *("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "mean", "sum"),
+    *("arange", "full", "ones", "zeros", "scalar_tensor", *_SHAPE_READERS, *_OVERWRITERS),
+}
 # These kernels call matmuls that autocast reaches, unless it has a rule for the op that the program calls.
 _AUTOCAST_INSIDE = {
     "_trilinear": torch.ops.aten.bilinear.default,
@@ -107,6 +114,8 @@ class Op:
     overwrites_first: bool = False
     fills_outputs: bool = False
     wraps_memory: bool = False
+    #: It needs no workspace of cuBLAS or the like.
+    is_light: bool = False
     #: The scalar argument that decides what it does, as far as the recorder is concerned.
     switch: str | None = None
     flops: Callable[..., int] | None = None
@@ -161,6 +170,7 @@ class Op:
         self.is_atomic = name.removesuffix("_") in _ATOMIC
         is_elementwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat")
         self.has_backends = not is_elementwise or name in _POINTWISE_WITH_BACKENDS
+        self.is_light = is_elementwise or name in _LIGHT
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
         self.flops = flop_formula(func)

@@ -75,6 +75,10 @@ class OpRecipe(Recipe):
     def is_comparable(self, value: Value) -> bool:
         return value.info.is_filled or not (self.op.is_attention and value.nbytes <= _SEED_BYTES)
 
+    @property
+    def suits_side_stream(self) -> bool:
+        return self.op.is_light
+
     def can_run_on_worker(self) -> bool:
         return super().can_run_on_worker() and self.settings.read() == self.setting_values
 

@@ -241,7 +241,7 @@ class Manager:
 
     def _taken_bytes(self) -> int:
         if self._phase is Phase.IN_BLOCK and (monitor := self._limit.monitor) is not None:
-            return monitor.used_bytes() + monitor.margin_bytes + (self.sharing.extra.nbytes or 0)
+            return self._device.used_bytes() + monitor.margin_bytes + (self.sharing.extra.nbytes or 0)
         margin_bytes = min(int(self._room_bytes * _MARGIN_SHARE), NEAR_BYTES)
         if self._phase is Phase.AFTER_STEP:
             # An evaluation may come next, and nothing says how much it needs. The gradients are about to go.

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from offload import Device, OffloadError
-from offload.device import Accelerator
 from offload.errors import suppress_out_of_memory
 from offload.homes import Homes, Place, occupied
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
@@ -25,8 +24,6 @@ from recomputed._state.order import Order
 _MOST_RECORDED_USES = 200_000
 # Freed memory and stray pages are looked for when the rest of the process has grown by this much.
 _CLEAN_BYTES = 2 << 20
-# An accelerator's cache is emptied when it has grown by this share of `total` at once.
-_CACHE_SHARE = 1 / 8
 
 
 class _Shared:
@@ -57,7 +54,7 @@ class Pager:
         #: The uses so far, and the room that the rest needed at each.
         self.keys: list[Key] = []
         self.need_bytes: list[int] = []
-        self._clean_bytes = self._cached_bytes = 0
+        self._clean_bytes = 0
         self._is_working = False
 
     @contextlib.contextmanager
@@ -128,7 +125,6 @@ class Pager:
         mover, order = self.mover, self.mover.order
         self.homes.note_stream()
         mover.hold(entries)
-        self._see_to_cache()
         free_bytes = self.free_bytes
         need_bytes = self.total_bytes - free_bytes - self.here_bytes
         self._record(entries, need_bytes)
@@ -154,7 +150,6 @@ class Pager:
 
     def note_usage(self, nbytes: int) -> None:
         if self.need_bytes:
-            self._see_to_cache()
             self.need_bytes[-1] = max(self.need_bytes[-1], nbytes - self.here_bytes)
 
     def _record(self, entries: Sequence[Entry], need_bytes: int) -> None:
@@ -211,15 +206,6 @@ class Pager:
             self.device.trim()
             self._clean_bytes = rest_bytes = self.rest_bytes
         self._clean_bytes = min(self._clean_bytes, rest_bytes)
-
-    def _see_to_cache(self) -> None:
-        """Small tensors would be cut from the blocks that logits leave, and keep the rest from anyone."""
-        device = self.device
-        if isinstance(device, Accelerator):
-            before, self._cached_bytes = self._cached_bytes, device.take_sampled_peak() - device.used_bytes()
-            if self._cached_bytes - before > self.total_bytes * _CACHE_SHARE:
-                device.empty_cache()
-                self._cached_bytes = 0
 
     def take_over(self) -> None:
         """Storages may still live in the homes of an earlier pager. They move here one at a time."""

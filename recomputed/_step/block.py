@@ -7,6 +7,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
@@ -16,8 +17,9 @@ from recomputed import _compat
 from recomputed._compat.patches import Patch
 from recomputed._graph.log import ValueInfo
 from recomputed._graph.rows import Context
+from recomputed._memory.ledger import Ledger
 from recomputed._memory.packed import Kept, Packed
-from recomputed._native import pool
+from recomputed._native import build, pool
 from recomputed._step import pressure
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
@@ -86,6 +88,8 @@ class Block:
         monitor, step.peaks = step.ledger.limit.monitor, step.runtime.peaks
         if step.runtime.state is not None:
             self._cleanup.callback(step.runtime.state.end_block)
+        if step.runtime.device.is_accelerator and (extension := build.load()) is not None:
+            _retry_unrecorded_ops(extension)
         if monitor is not None:
             self._cleanup.enter_context(pool.asking(self._make_room))
             self._cleanup.enter_context(step.runtime.device.capped(monitor.total_bytes))
@@ -100,7 +104,7 @@ class Block:
     def note_out_of_memory(self) -> None:
         """An op that could not be tried again has run out of memory."""
         if self.step is not None and self._has_backed_off is None:
-            self._has_backed_off = pressure.back_off(self.step)
+            self._has_backed_off = pressure.back_off(self.step, Ledger.shrink)
 
     def set_scope(self, scope: str | None, policy: CheckpointPolicy | None = None) -> None:
         """Name the values made from now on, for profiler labels and for a prefetch of just those.
@@ -188,3 +192,17 @@ class Block:
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "
                 "hessian do not support. Call them outside the `with` block, or use torch.autograd.grad."
             )
+
+
+@functools.cache
+def _retry_unrecorded_ops(extension: Any) -> None:
+    extension.retry_ops(_make_room_for_op)
+
+
+@_compat.never_compiled
+def _make_room_for_op(name: str, overload: str, error: BaseException) -> bool:
+    """One of torch's ops has raised. Return whether to try it again, as `retry.h` then does."""
+    block: Block | None = _compat.get_inherited(BLOCK_KEY)
+    if block is None or block.step is None or not pressure.can_be_tried_again(name, overload, error):
+        return False
+    return not block.step.runtime.is_working and pressure.back_off(block.step, Ledger.relieve)

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._memory.geometry import Geometry
 
@@ -63,11 +62,9 @@ def chunked_cross_entropy(
     reduction: int,
     ignore_index: int,
     unrecorded: Callable[[], contextlib.AbstractContextManager[None]],
-    relieve: Callable[[], bool],
 ) -> Tensor:
-    """`relieve()` evicts something, and says whether it could."""
     with unrecorded():
-        picked, _ = _PickedLogProbabilities.apply(logits, target, ignore_index, relieve)
+        picked, _ = _PickedLogProbabilities.apply(logits, target, ignore_index)
     # The same numbers in the same order, for the same kernel. With weights, each row is a class of its own.
     is_ignored = target == ignore_index
     if weight is None:
@@ -86,30 +83,18 @@ def _chunks(rows: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, rows, length))
 
 
-def _room_for(logits: Tensor, relieve: Callable[[], bool]) -> Tensor:
-    """The scheduler has left no room for this, as it expects the logits to be overwritten."""
-    while True:
-        try:
-            return torch.empty_like(logits)
-        except RuntimeError as error:
-            if not (is_out_of_memory(error) and relieve()):
-                raise
-
-
 class _PickedLogProbabilities(torch.autograd.Function):
     """Its second result stands for all the log-probabilities, in a second derivative. It takes no memory."""
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, target: Tensor, ignore_index: int, relieve: Any
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
         losses = [
             _aten.nll_loss(logits[rows].log_softmax(1), target[rows], None, _NO_REDUCTION, ignore_index)
             for rows in _chunks(len(logits))
         ]
         stand_in = logits.new_zeros(()).expand_as(logits)
         ctx.save_for_backward(logits, target, stand_in)
-        ctx.ignore_index, ctx.relieve = ignore_index, relieve
+        ctx.ignore_index = ignore_index
         ctx.set_materialize_grads(False)
         return torch.cat(losses).neg_(), stand_in
 
@@ -118,14 +103,14 @@ class _PickedLogProbabilities(torch.autograd.Function):
         logits, target, stand_in = ctx.saved_tensors
 
         if gradient is None and of_all is None:
-            return None, None, None, None
+            return None, None, None
         if gradient is None or of_all is not None or torch.is_grad_enabled():
             whole = _LogProbabilities.apply(stand_in, logits.detach())
             if gradient is not None:
                 arguments = target, None, _NO_REDUCTION, ctx.ignore_index, gradient.new_ones(())
                 of_picked = _aten.nll_loss_backward(-gradient, whole, *arguments)
                 of_all = of_picked if of_all is None else of_picked + of_all
-            return _aten._log_softmax_backward_data(of_all, whole, 1, whole.dtype), None, None, None
+            return _aten._log_softmax_backward_data(of_all, whole, 1, whole.dtype), None, None
 
         ctx.maybe_clear_saved_tensors()
         storage, geometry = logits.untyped_storage(), Geometry.of(logits)
@@ -134,7 +119,7 @@ class _PickedLogProbabilities(torch.autograd.Function):
         unshared = torch.UntypedStorage(0)
         is_ours = _compat.is_sole_owner(storage) and sys.getrefcount(storage) == sys.getrefcount(unshared)
         logits = geometry.on(storage)
-        result = logits if is_ours else _room_for(logits, ctx.relieve)
+        result = logits if is_ours else torch.empty_like(logits)
         is_ignored = (target == ctx.ignore_index).unsqueeze(1)
         columns, gradient = (each.unsqueeze(1).masked_fill(is_ignored, 0) for each in (target, gradient))
         zeros = torch.zeros_like(logits[next(_chunks(len(logits)))])
@@ -144,7 +129,7 @@ class _PickedLogProbabilities(torch.autograd.Function):
             _aten._log_softmax_backward_data.out(of_part, part, 1, part.dtype, out=result[rows])
             of_part.scatter_(1, columns[rows], 0)
             del part  # Before the next is made.
-        return result, None, None, None
+        return result, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +31,7 @@ from recomputed._memory.packed import (
 from recomputed._record.announcements import announced, announcing_saves, take_announcement
 from recomputed._record.ops import OPS, Op, describe
 from recomputed._record.recipe import tensors_in
-from recomputed._step import exclusions, pressure
+from recomputed._step import exclusions
 from recomputed._step.block import BLOCK_KEY, Block
 from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
 from recomputed._step.functions import RunningFunction
@@ -314,8 +313,8 @@ def _around_cross_entropy(whole: Callable[..., torch.Tensor], /, *args: Any, **k
         if can_be_chunked(logits, target, weight, label_smoothing) and step.lacks_room_for_loss(logits):
             unrecorded = functools.partial(hooks.paused, keeps_packing=True)
             step.ledger.limit.outlook.overwritten_bytes = logits.nbytes
-            relieve = functools.partial(pressure.back_off_if_alive, weakref.ref(step))
-            return chunked_cross_entropy(logits, target, weight, reduction, ignore_index, unrecorded, relieve)
+            with inheriting(BLOCK_KEY, block):  # So that its ops are tried again, as those of backward are.
+                return chunked_cross_entropy(logits, target, weight, reduction, ignore_index, unrecorded)
     return whole(*args, **kwargs)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable
 
 import torch
 
-from offload.errors import suppress_out_of_memory
+from offload.errors import is_out_of_memory, suppress_out_of_memory
 from recomputed._budget.sizes import format_bytes
 from recomputed._errors import BudgetError
+from recomputed._memory.ledger import Ledger
 from recomputed._memory.shortage import advise_total, out_of_memory
+from recomputed._record.ops import describe
 from recomputed._step.step import Step
 
 
@@ -30,21 +32,25 @@ def make_room(step: Step, nbytes: int, cap_bytes: int, *, is_own_work: bool) -> 
     runtime.run(step.ledger.make_room_for_allocation, nbytes, cap_bytes)
 
 
-def back_off(step: Step) -> bool:
-    """Have the next steps keep less, if this one could have. Return whether so."""
+def back_off(step: Step, give_way: Callable[[Ledger], int | None]) -> bool:
+    """Return whether `give_way` has made room."""
     runtime = step.runtime
     if step.is_valid and not (runtime.is_interrupted or runtime.is_inherited):
         with suppress_out_of_memory(BudgetError):
             step.hand_over(makes_room=False)
-            if (fit_bytes := runtime.run(step.ledger.relieve)) is not None:
+            if (fit_bytes := runtime.run(give_way, step.ledger)) is not None:
                 step.ledger.limit.lower_to(fit_bytes)
                 return True
     return False
 
 
-def back_off_if_alive(reference: weakref.ref[Step]) -> bool:
-    step = reference()
-    return step is not None and back_off(step)
+def can_be_tried_again(name: str, overload: str, error: BaseException) -> bool:
+    """For one of torch's ops that has raised."""
+    if not is_out_of_memory(error):
+        return False
+    op = describe(getattr(getattr(torch.ops.aten, name.removeprefix("aten::")), overload or "default"))
+    # It may have drawn already. Attention's backward has the tag too, but is given its seed.
+    return not (op.written or op.is_erratic or (op.is_random and not name.endswith("_backward")))
 
 
 def explain(step: Step, error: BaseException, *, has_backed_off: bool) -> BudgetError:

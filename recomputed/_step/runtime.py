@@ -67,6 +67,8 @@ class Runtime:
         self._unobserved = _compat.unobserved()
         self._deferred: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
         self.is_interrupted = False
+        #: Whether there has been a step, and the latest has not ended in an exception.
+        self.has_succeeded = False
         #: Whether this is a forked child's copy, whose lock and threads belong to the parent.
         self.is_inherited = False
         self._warned = self.has_warned_of_thrashing = False
@@ -124,7 +126,9 @@ class Runtime:
             self.learner.forget_scripts()
         if state is not None:
             state.begin_block()
-        limit.begin_step(table.measured_bytes, was_short=table.stats.evicted)
+        least_bytes = self.learner.least_bytes if self.has_succeeded else None
+        limit.begin_step(table.measured_bytes, least_bytes, was_short=table.stats.evicted)
+        self.has_succeeded = True
         link = link_of(self.store)
         if state is not None and limit.monitor is not None:
             target_bytes, rate = limit.monitor.target_bytes, self.store.bytes_per_second
@@ -134,8 +138,10 @@ class Runtime:
         self.ledger.begin_step(log, advice)
         if self.may_use_side_stream:
             is_wanted = advice.pattern is None or advice.pattern.side_stream.wants_it()
-            # Each move of a weight would join the two streams.
-            table.use_side_stream(is_wanted and not (state and state.is_paging))
+            headroom = limit.monitor and limit.monitor.headroom
+            # Each move of a weight would join the two streams. And its pool may be what fills the cache.
+            is_in_the_way = (state and state.is_paging) or (headroom and headroom.is_tight)
+            table.streams.has_side = is_wanted and not is_in_the_way
 
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
         with self.lock:
@@ -262,6 +268,7 @@ class Runtime:
         if not self.is_inherited:
             with self.lock:
                 self.store.close()
+                self.ledger.table.streams.close()
 
 
 def link_of(store: Store) -> Link | None:

@@ -351,6 +351,7 @@ class Step:
 
     def abandon(self) -> None:
         """Let go of everything now. A traceback keeps the graph alive for as long as anyone looks at it."""
+        self.runtime.has_succeeded = False
         if self.native is not None:
             self.native.give_up()
         if self.is_valid:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 from offload.cuda import CudaDevice
 from recomputed import CheckpointPolicy
@@ -21,6 +22,17 @@ VALUE_BYTES = ROWS * 64 * 4
 RECOMPUTE = always(CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+class Gates(Stack):
+    """A stack with no matmul, as none runs on the side stream."""
+
+    def __init__(self, layers=8):
+        super().__init__(0)
+        self.layers.extend(nn.Sequential(nn.LayerNorm(64), nn.GELU()) for _ in range(layers))
+
+    def forward(self, length):
+        return self.layers(torch.randn(length, 64, device="cuda")).square().mean()
+
+
 def segments_of_other_streams():
     own = torch.cuda.current_stream().cuda_stream
     return [segment for segment in torch.cuda.memory_snapshot() if segment["stream"] != own]
@@ -28,7 +40,7 @@ def segments_of_other_streams():
 
 @pytest.mark.parametrize("side_stream", [True, False])
 def test_replays_go_ahead_on_it_where_the_allocator_allows(side_stream):
-    model = Stack(16).cuda()
+    model = Gates(16).cuda()
     scheduler = scheduler_with(saved_bytes(model, train(ROWS)) * 2 // 3, side_stream=side_stream)
     report = assert_exact(model, train(ROWS), scheduler, steps=2)
     if side_stream and has_side_stream():
@@ -48,7 +60,7 @@ def test_steady_steps_use_it_only_if_it_was_faster(seconds_with_it, is_kept, mon
         add(trial, has_used_it, stopwatch, nbytes)
 
     monkeypatch.setattr(SideStreamTrial, "add", add_a_made_up_time)
-    model = Stack(16).cuda()
+    model = Gates(16).cuda()
     scheduler = scheduler_with(saved_bytes(model, train(ROWS)) * 2 // 3)
     report = assert_exact(model, train(ROWS), scheduler, steps=14)
     assert report.path == "native" and report.recomputed_bytes
@@ -58,13 +70,11 @@ def test_steady_steps_use_it_only_if_it_was_faster(seconds_with_it, is_kept, mon
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_its_tensors_stay_a_small_part_of_the_budget(retain_graph):
     skip_without_side_stream()
-    model, budget, sizes = Stack(32).cuda(), 40 * VALUE_BYTES, []
+    model, budget, sizes = Gates(32).cuda(), 40 * VALUE_BYTES, []
     scheduler = scheduler_with(budget, policy=RECOMPUTE)
 
     def look(_):
-        # A cuBLAS workspace is a large block.
-        small = (segment for segment in segments_of_other_streams() if segment["segment_type"] == "small")
-        sizes.append(sum(segment["allocated_size"] for segment in small))
+        sizes.append(sum(segment["allocated_size"] for segment in segments_of_other_streams()))
 
     for layer in model.layers:
         layer.register_forward_hook(lambda _, __, result: result.register_hook(look) and None)
@@ -74,6 +84,18 @@ def test_its_tensors_stay_a_small_part_of_the_budget(retain_graph):
         loss.backward(retain_graph=retain_graph)
     # A retained graph frees nothing, so that a replay ahead may never find room.
     assert max(sizes) <= budget // 8 and (max(sizes) or retain_graph)
+
+
+def test_closed_schedulers_leave_nothing_on_the_card():
+    model, allocated = Stack(16).cuda(), []
+    for side_stream in (False, True, True):
+        budget = saved_bytes(model, train(ROWS)) * 2 // 3
+        with contextlib.closing(scheduler_with(budget, side_stream=side_stream)) as scheduler:
+            report = assert_exact(model, train(ROWS), scheduler, steps=2)
+        assert bool(report.replays_ahead) == (side_stream and has_side_stream())
+        assert not segments_of_other_streams()
+        allocated.append(torch.cuda.memory_allocated())
+    assert len(set(allocated)) == 1
 
 
 def test_a_region_replays_on_the_programs_stream():
@@ -97,7 +119,7 @@ def test_a_replay_ahead_that_is_refused_memory_is_done_on_demand(monkeypatch):
 
     monkeypatch.setattr(CudaDevice, "launch", launch_unless_on_side)
     with contextlib.closing(scheduler_with(10 * VALUE_BYTES)) as scheduler:
-        report = assert_exact(Stack().cuda(), train(ROWS), scheduler)
+        report = assert_exact(Gates().cuda(), train(ROWS), scheduler)
     assert refused and report.replays_on_demand > report.replays_ahead == 0
 
 

@@ -22,7 +22,7 @@ class Machine:
         self.is_accelerator = self.enforces_cap = False
         self.seconds, self.nbytes, self.measurements = 0.0, GiB, 0
 
-    def used_bytes_for(self, nbytes):
+    def used_bytes(self):
         self.measurements += 1
         return self.nbytes
 
@@ -32,7 +32,7 @@ class Machine:
     def watched(self, spare_bytes):
         monitor = Monitor(self)
         self.outlook = Outlook()
-        monitor.begin_step(self.nbytes + spare_bytes, 0, self.outlook, was_short=False)
+        monitor.begin_step(self.nbytes + spare_bytes, 0, self.outlook, None, was_short=False)
         self.measurements = 0
         return monitor
 

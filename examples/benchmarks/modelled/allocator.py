@@ -38,7 +38,7 @@ class CachingAllocator:
     def __init__(self, on_growth: Callable[[int], None], on_release: Callable[[int], None]) -> None:
         """The callbacks get the bytes that are taken from the driver, and those that are given back."""
         self._on_growth, self._on_release = on_growth, on_release
-        self.allocated_bytes = self.reserved_bytes = self.peak_reserved_bytes = 0
+        self.allocated_bytes = self.reserved_bytes = self.peak_reserved_bytes = self.flushes = 0
         #: For each stream a pool of small blocks and one of large ones, smallest first.
         self._free: dict[tuple[object, bool], list[Block]] = collections.defaultdict(list)
         self._segments = itertools.count()
@@ -47,20 +47,6 @@ class CachingAllocator:
     def stranded_bytes(self) -> int:
         """Free, in segments that cannot be given back."""
         return sum(block.nbytes for pool in self._free.values() for block in pool if not block.is_segment)
-
-    def lost_bytes(self, nbytes: int) -> int:
-        """The most of that which tensors of this size cannot use, as far as torch's statistics tell."""
-        small, large = (
-            [
-                b.nbytes
-                for key, pool in self._free.items()
-                if key[1] is is_small
-                for b in pool
-                if not b.is_segment
-            ]
-            for is_small in (True, False)
-        )
-        return sum(small) + min(sum(large), len(large) * nbytes)
 
     def allocate(self, nbytes: int, stream: object, limit_bytes: int) -> Block:
         nbytes = _rounded(nbytes, 512)
@@ -83,6 +69,7 @@ class CachingAllocator:
     def _grow(self, nbytes: int, pool: tuple[object, bool], limit_bytes: int) -> Block:
         size = 2 * MiB if nbytes <= MiB else 20 * MiB if nbytes < 10 * MiB else _rounded(nbytes, 2 * MiB)
         if self.reserved_bytes + size > limit_bytes:
+            self.flushes += 1
             self.empty_cache()
         if self.reserved_bytes + size > limit_bytes:
             raise torch.OutOfMemoryError(f"modelled device out of memory: tried to allocate {size} bytes")

@@ -195,13 +195,13 @@ class ModelledH100(StandIn):
         return self._capacity_bytes
 
     def used_bytes(self) -> int:
-        return self.used_bytes_for(self._capacity_bytes)
-
-    def used_bytes_for(self, nbytes: int) -> int:
         with self.host:
             self.host.spend(STATISTICS_SECONDS)
             self._collect()
-            return self.allocator.allocated_bytes + self.allocator.lost_bytes(nbytes)
+            return self.allocator.allocated_bytes
+
+    def flush_count(self) -> int:
+        return self.allocator.flushes
 
     def stranded_bytes(self) -> int:
         with self.host:
@@ -218,6 +218,7 @@ class ModelledH100(StandIn):
 
     def capped(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
         if self.allocator.reserved_bytes > nbytes:
+            self.allocator.flushes += 1
             self.empty_cache()
         return super().capped(nbytes)
 
