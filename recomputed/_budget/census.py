@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import NamedTuple
 
 import torch
@@ -20,19 +20,30 @@ class Split(NamedTuple):
     other_bytes: int
 
 
+class _Seen(NamedTuple):
+    """A weight when an op last got it. `swap_tensors` refuses a tensor that has even a weak reference."""
+
+    gradient_bytes: int
+    had_gradient: bool
+
+
+#: By storage, and then by the place in it.
+_Weights = MutableMapping[torch.UntypedStorage, dict[int, _Seen]]
+
+
 class Census:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._weights: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._weights: _Weights = weakref.WeakKeyDictionary()
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def add_weight(self, weight: torch.Tensor) -> None:
-        self._weights[id(weight)] = weight
+        self._note(self._weights, weight)
 
     def missing_gradient_bytes(self) -> int:
         """What backward has yet to allocate for good."""
-        return self._gradient_bytes(w for w in self._all_weights() if w.is_leaf and w.grad is None)
+        return sum(seen.gradient_bytes for seen in _each(self._all_weights()) if not seen.had_gradient)
 
     def weights_with_new_gradients(self) -> list[torch.Tensor]:
         """Those whose gradient nothing has written since it was made."""
@@ -43,16 +54,18 @@ class Census:
         """Each part at its largest. They may peak at different times, so the later ones get what is left."""
         weights = self._all_weights()
         states = [
-            optimizer.state[weight]
+            state
             for optimizer in self.optimizers
-            for weight in weights
-            if weight in optimizer.state
+            for weight, state in list(optimizer.state.items())
+            if any(storage in weights for _, storage in parts_of(weight, self._device))
         ]
+        tensors = _compat.tree_flatten(states)[0]
+        of_optimizers = {storage for tensor in tensors for _, storage in parts_of(tensor, self._device)}
         wanted = (
-            self._storage_bytes(weights) - away.weights,
+            sum(storage.nbytes() for storage in weights) - away.weights,
             activation_bytes,
-            self._storage_bytes(_compat.tree_flatten(states)[0]) - away.optimizer,
-            self._gradient_bytes(weights) - away.gradients,
+            sum(storage.nbytes() for storage in of_optimizers) - away.optimizer,
+            sum(seen.gradient_bytes for seen in _each(weights)) - away.gradients,
         )
         parts: list[int] = []
         for nbytes in wanted:
@@ -60,20 +73,24 @@ class Census:
         weight_bytes, activation_bytes, optimizer_bytes, gradient_bytes = parts
         return Split(weight_bytes, gradient_bytes, optimizer_bytes, activation_bytes, peak_bytes - sum(parts))
 
-    def _all_weights(self) -> list[torch.Tensor]:
-        owned = [t for model in list(self.models.values()) for t in (*model.parameters(), *model.buffers())]
-        return list({id(tensor): tensor for tensor in (*self._weights.values(), *owned)}.values())
+    def _all_weights(self) -> _Weights:
+        """Those of models are looked at again."""
+        weights = {storage: dict(places) for storage, places in list(self._weights.items())}
+        for model in list(self.models.values()):
+            for weight in (*model.parameters(), *model.buffers()):
+                self._note(weights, weight)
+        return weights
 
-    def _gradient_bytes(self, weights: Iterable[torch.Tensor]) -> int:
-        trainable = (weight for weight in weights if weight.requires_grad)
-        return sum(min(part.nbytes, storage.nbytes()) for part, storage in self._parts(trainable))
+    def _note(self, weights: _Weights, weight: torch.Tensor) -> None:
+        with _compat.no_function_modes():
+            for part, storage in parts_of(weight, self._device):
+                gradient_bytes = min(part.nbytes, storage.nbytes()) * weight.requires_grad
+                seen = _Seen(gradient_bytes, not weight.is_leaf or weight.grad is not None)
+                weights.setdefault(storage, {})[int(part.storage_offset())] = seen
 
-    def _storage_bytes(self, tensors: Iterable[object]) -> int:
-        storages = {id(storage): storage for _, storage in self._parts(tensors)}
-        return sum(storage.nbytes() for storage in storages.values())
 
-    def _parts(self, tensors: Iterable[object]) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:
-        return (pair for tensor in tensors for pair in parts_of(tensor, self._device))
+def _each(weights: _Weights) -> Iterator[_Seen]:
+    return (seen for places in weights.values() for seen in places.values())
 
 
 def parts_of(tensor: object, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.UntypedStorage]]:

@@ -467,6 +467,19 @@ swap_memory: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] | None
 )
 
 
+def drop_post_accumulate_hooks(tensor: Any, is_dropped: Callable[[object], bool]) -> None:
+    """If none is left, their dict goes too.
+
+    A tensor that has one when it is swapped runs no such hook again, even a new one (torch 2.11 to 2.14).
+    """
+    with no_function_modes():
+        if (hooks := tensor._post_accumulate_grad_hooks) is not None:
+            for key in [key for key, hook in hooks.items() if is_dropped(hook)]:
+                del hooks[key]
+            if not hooks:
+                tensor._post_accumulate_grad_hooks = None
+
+
 def is_only_a_gradient(tensor: Any) -> bool:
     """Whether only its parameter and Python refer to it, and no other tensor to its storage."""
     with no_function_modes():

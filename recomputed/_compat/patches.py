@@ -131,6 +131,11 @@ def around_cross_entropy(around: Callable[..., Any]) -> Patch:
     return around_function(torch._C._nn, "cross_entropy_loss", around)
 
 
+def around_swap(around: Callable[..., Any]) -> Patch:
+    """Wrap what `swap_tensors` calls last, since programs import that function by name."""
+    return around_function(torch._C, "_swap_tensor_impl", around)
+
+
 def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:
     """Have a custom Function's `ctx.saved_tensors` give `around(read, ctx)`."""
     owner: Any = torch.autograd.function.BackwardCFunction

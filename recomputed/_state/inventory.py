@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -39,7 +40,6 @@ class Entry:
     kind: Kind
     nbytes: int
     storage: weakref.ref[torch.UntypedStorage]
-    tensor: weakref.ref[torch.Tensor]
     last_home: Home | None = None
     #: The pager's clock at its last use, and the count of optimizer steps when it was last sent away.
     used_at: int = 0
@@ -68,13 +68,24 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "device_mesh")
 
 
+def _lists_of(holder: torch.nn.Module | Optimizer) -> list[list[torch.Tensor]]:
+    if isinstance(holder, Optimizer):
+        return [group["params"] for group in holder.param_groups]
+    return [[*_compat.own_parameters(holder).values()], [*_compat.own_buffers(holder).values()]]
+
+
 class Managed:
-    """What the user has handed over. It keeps none of it alive."""
+    """What the user has handed over. It keeps none of it alive.
+
+    It finds weights through their modules and optimizers, as `swap_tensors` refuses a tensor that has even
+    a weak reference.
+    """
 
     def __init__(self) -> None:
         self.modules: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
         #: With whether each can be stepped in parts.
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._places: dict[int, tuple[weakref.ref[torch.nn.Module | Optimizer], tuple[int, int]]] = {}
 
     def weights(self) -> list[torch.Tensor]:
         found = {id(t): t for module in self.modules for t in (*module.parameters(), *module.buffers())}
@@ -85,6 +96,27 @@ class Managed:
             for weight in _compat.gathered_parameters():
                 found.pop(id(weight), None)
         return list(found.values())
+
+    def weight_with(self, identity: int) -> torch.Tensor | None:
+        """The parameter that has this `id`."""
+        if (weight := self._at_last_place(identity)) is None:
+            holders: list[torch.nn.Module | Optimizer] = [m for root in self.modules for m in root.modules()]
+            holders += self.optimizers
+            self._places = {
+                id(weight): (weakref.ref(holder), (i, j))
+                for holder in holders
+                for i, weights in enumerate(_lists_of(holder))
+                for j, weight in enumerate(weights)
+            }
+            weight = self._at_last_place(identity)
+        return weight
+
+    def _at_last_place(self, identity: int) -> torch.Tensor | None:
+        with contextlib.suppress(LookupError):
+            reference, (i, j) = self._places[identity]
+            if (holder := reference()) is not None and id(weight := _lists_of(holder)[i][j]) == identity:
+                return weight
+        return None
 
     def trained(self, *, can_split: bool = True) -> Iterator[tuple[Optimizer, dict[str, Any], torch.Tensor]]:
         for optimizer, is_safe in list(self.optimizers.items()):
@@ -131,6 +163,13 @@ class Inventory:
             gradient = weight.grad if weight.is_leaf and not is_sharded(weight) else None
         return [] if gradient is None else self._add(Kind.GRADIENT, weight, [gradient])
 
+    def gradient_on(self, entry: Entry) -> torch.Tensor | None:
+        """The tensor whose storage that is, if it is still its weight's gradient."""
+        weight = self._managed.weight_with(entry.key[1])
+        with _compat.no_function_modes():
+            parts = () if weight is None else parts_of(weight.grad, self._device)
+            return next((part for part, storage in parts if storage is entry.storage()), None)
+
     def of_state(self, optimizer: Optimizer, weight: torch.Tensor) -> list[Entry]:
         return self._add(Kind.OPTIMIZER, weight, list(optimizer.state.get(weight, {}).values()))
 
@@ -176,7 +215,7 @@ class Inventory:
                 if entry is None:
                     alive = weakref.ref(storage, functools.partial(_on_death, weakref.ref(self), address))
                     key = int(kind), id(weight), len(entries)
-                    entry = Entry(key, kind, nbytes, alive, weakref.ref(part), may_be_busy=True)
+                    entry = Entry(key, kind, nbytes, alive, may_be_busy=True)
                     self.by_address[address] = self.by_key[key] = entry
                     self.nbytes += nbytes
                     self._watch(address, True)

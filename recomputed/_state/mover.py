@@ -51,7 +51,7 @@ class Mover:
         """A collective holds the gradient that it works on, or another view of its storage."""
         if entry.kind is not Kind.GRADIENT or not entry.may_be_busy:
             return True
-        tensor = entry.tensor()
+        tensor = self._inventory.gradient_on(entry)
         is_idle = tensor is not None and _compat.is_only_a_gradient(tensor)
         entry.may_be_busy = not (is_idle and self.hears_uses)
         return is_idle

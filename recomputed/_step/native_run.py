@@ -170,6 +170,7 @@ class NativeRun:
 
     def end_block(self) -> None:
         if self.run.is_on_script and not self.run.has_saves:
+            self.regions.clear()
             self.functions.clear()
             self.expected.clear()
 

@@ -333,7 +333,7 @@ class Step:
             self._stopwatch.stop()
         if self.ledger.verifier.has_pending:
             runtime.run(self.ledger.verifier.finish)
-        if kind is Row.END_BLOCK and native is not None:
+        if native is not None and (kind is Row.END_BLOCK or native.run.is_at_end):
             native.end_block()
         if kind is Row.END_BACKWARD and self.phase is not Phase.PAST:
             limit.outlook.end_backward(self.stats.clock if native is None else native.run.clock)
