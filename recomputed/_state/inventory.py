@@ -195,8 +195,8 @@ class Inventory:
         for optimizer, group, weight in self._managed.trained():
             nbytes = bytes_of(weight, self._device) * weight.requires_grad
             state_bytes = optimizers.least_state_bytes(optimizer, group, nbytes)
-            temporary_bytes = optimizers.temporary_bytes(optimizer, group, weight, nbytes) * with_temporaries
-            most_bytes = max(most_bytes, 2 * nbytes + state_bytes + temporary_bytes)
+            temporary_bytes = sum(optimizers.temporary_sizes(optimizer, group, weight, nbytes))
+            most_bytes = max(most_bytes, 2 * nbytes + state_bytes + temporary_bytes * with_temporaries)
         return most_bytes
 
     def remove(self, entries: list[Entry]) -> None:

@@ -62,10 +62,10 @@ def least_state_bytes(optimizer: Optimizer, group: _Group, parameter_bytes: int)
     return int(_STATE.get(_author_of_step(optimizer), lambda group: 0)(group) * parameter_bytes)
 
 
-def temporary_bytes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor, nbytes: int) -> int:
+def temporary_sizes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor, nbytes: int) -> list[int]:
     if not _author_of_step(optimizer).startswith("torch.optim."):
-        return _QUANTIZED_TEMPORARIES * nbytes * 4 // min(parameter.element_size(), 4)
-    return 0 if group.get("fused") else _TEMPORARIES * nbytes
+        return [nbytes * 4 // min(parameter.element_size(), 4)] * _QUANTIZED_TEMPORARIES
+    return [] if group.get("fused") else [nbytes] * _TEMPORARIES
 
 
 def _author_of_step(optimizer: Optimizer) -> str:

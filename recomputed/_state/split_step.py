@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -27,7 +28,8 @@ class Part:
     weights: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: The state that its step will make, at the least.
     new_bytes: int = 0
-    temporary_bytes: int = 0
+    #: The bytes of each tensor that its step will make: that state, and the temporaries.
+    sizes: list[int] = dataclasses.field(default_factory=list)
 
 
 def split(optimizer: Optimizer, device: torch.device, part_bytes: int) -> list[Part]:
@@ -48,8 +50,10 @@ def split(optimizer: Optimizer, device: torch.device, part_bytes: int) -> list[P
             room = _SHARDED_PART_ELEMENTS if has_shards else part_bytes
         room -= size
         parts[-1].weights.append(weight)
-        parts[-1].new_bytes += state_bytes * (not optimizer.state.get(weight))
-        parts[-1].temporary_bytes += optimizers.temporary_bytes(optimizer, group, weight, nbytes)
+        if state_bytes and not optimizer.state.get(weight):
+            parts[-1].new_bytes += state_bytes
+            parts[-1].sizes += [min(nbytes, state_bytes)] * math.ceil(state_bytes / nbytes)
+        parts[-1].sizes += optimizers.temporary_sizes(optimizer, group, weight, nbytes)
     return parts
 
 

@@ -15,7 +15,7 @@ from recomputed._state.split_step import Part
 
 
 def needs_parts(pager: Pager, parts: list[Part]) -> bool:
-    nbytes = sum(part.new_bytes + part.temporary_bytes for part in parts)
+    nbytes = sum(sum(part.sizes) for part in parts)
     has_shards = any(is_sharded(weight) for part in parts for weight in part.weights)
     return bool(pager.homes.all) or nbytes > pager.free_bytes or has_shards
 
@@ -31,10 +31,9 @@ def step_in_parts(pager: Pager, optimizer: Optimizer, parts: list[Part]) -> None
     with pooled:
         for part, (written, read) in zip(parts, uses, strict=True):
             with pager.working():
-                extra_bytes = part.new_bytes + part.temporary_bytes
                 pager.clean()
-                pager.use(written + read, written, extra_bytes)
-                _cache_a_block(pager, extra_bytes)
+                pager.use(written + read, written, sum(part.sizes))
+                _cache_blocks(pager, part.sizes)
             attributes = split_step.step_part(optimizer, part.weights)
             with pager.working():
                 pager.mover.let_go()
@@ -51,11 +50,14 @@ def _entries_of(inventory: Inventory, optimizer: Optimizer, part: Part) -> tuple
     return written, read
 
 
-def _cache_a_block(pager: Pager, nbytes: int) -> None:
-    """A step must not run out of memory half way. So it has no cap, and finds this block, which had one."""
-    while nbytes and pager.device.is_accelerator:
+def _cache_blocks(pager: Pager, sizes: list[int]) -> None:
+    """A step must not run out of memory half way. So it has no cap, and finds these blocks, which had one.
+
+    One block for all would not do: the allocator never cuts a small tensor from a large block.
+    """
+    while sizes and pager.device.is_accelerator:
         with suppress_out_of_memory(), pager.device.capped(pager.total_bytes):
-            pager.device.allocate(nbytes)
+            list(map(pager.device.allocate, sizes))
             return
-        if not pager.shed(nbytes):
+        if not pager.shed(sum(sizes)):
             return
