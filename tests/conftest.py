@@ -10,6 +10,7 @@ import torch
 from recomputed._memory import invariants
 from recomputed._native import build
 from recomputed._plan import pattern
+from recomputed._plan.side_stream import SideStreamTrial
 from recomputed._step.hooks import current_block
 from tests import gpu_suite, software_gpu, support
 
@@ -64,6 +65,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
         elif item.get_closest_marker("software_gpu") and not software_gpu.IS_PRESENT:
             item.add_marker(pytest.mark.skip(reason="needs the software GPU"))
+        elif software_gpu.IS_PRESENT and _is_on_gpu(config) and (what := gpu_suite.lacking(item)):
+            item.add_marker(pytest.mark.skip(reason=f"the software GPU has no {what}"))
 
 
 def pytest_collection_finish():
@@ -82,7 +85,10 @@ def _kernels(request, monkeypatch):
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
+    if _is_on_gpu(request.config) and not request.node.get_closest_marker("cuda"):
+        # Its trial goes by the clock, and each change of mind sends a step through Python.
+        monkeypatch.setattr(SideStreamTrial, "wants_it", lambda _: True)
     return torch.empty(0, device=request.config.getoption("--device")).device
 
 

@@ -11,6 +11,13 @@ ORDER = [
     r"tests/integrations/test_compile\.py",
     r"tests/regions/test_scheduled\.py",
 ]
+#: What the software GPU has no stand-in for, and the tests that need it.
+LACKING = {
+    "sparse tensors": r"sparse\]|test_a_kept_result_does_not_hold_its_own_node",
+    "quantized tensors": r"test_a_quantized_tensor",
+    "Triton": r"inductor",
+    "kernels that ignore the CPU's flags": r"test_a_backend_flag_whose_scope_has_ended.*mkldnn",
+}
 #: Users run the default kernels. Only the deterministic ones allow a comparison bit for bit.
 KERNELS = ["deterministic", "default"]
 WARNINGS = [
@@ -28,3 +35,8 @@ def rank(item, everything):
         return None
     ranks = (rank for rank, pattern in enumerate(ORDER, 1) if re.match(pattern, item.nodeid))
     return next(ranks, len(ORDER) + 1 if everything else None)
+
+
+def lacking(item):
+    """What it needs that the software GPU lacks, if anything."""
+    return next((what for what, pattern in LACKING.items() if re.search(pattern, item.nodeid)), None)

@@ -120,6 +120,8 @@ def test_regions_around_compiled_blocks_under_autocast_compile_nothing_after_the
     assert scheduler.report().recomputed_bytes > 0
 
 
+# With it, a region on CUDA draws from a generator of its own, and even two plain steps differ.
+@torch._functorch.config.patch(graphsafe_rng_functionalization=False)
 def test_a_region_inside_compiled_code_does_not_break_the_graph(model):
     backend, scheduler = Backend(), offloading()
     compiled = torch.compile(in_regions(list(model)), backend=backend.compile, fullgraph=True)

@@ -31,7 +31,9 @@ class Repeating:
     def __enter__(self):
         def begin(step):
             step.advice.pattern = self.pattern
-            return NativeRun(step, extension, self.pattern, self.script)
+            native = NativeRun(step, extension, self.pattern, self.script)
+            assert native.is_on_first_stream()
+            return native
 
         extension = self._scheduler._steps.last.native.extension
         self._patch = mock.patch.object(NativeRun, "begin", begin)
