@@ -57,13 +57,17 @@ class Retry {
         if (!makes_room(op, args)) throw;
       } catch (const c10::Error&) {
         if (!makes_room(op, args)) throw;
+      } catch (const py::error_already_set& error) {
+        // From a kernel that is written in Python. Translating it would use it up.
+        if (!makes_room(op, args, error.value())) throw;
       }
       stack->resize(first);
       stack->insert(stack->end(), args.begin(), args.end());
     }
   }
 
-  static bool makes_room(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) {
+  static bool makes_room(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args,
+                         py::handle given = {}) {
     // A subclass may have turned the op into a collective. The scheduler's own work does its own retrying.
     // And the thread that started a parallel loop may hold the GIL while it waits for this one.
     bool is_plain = !is_unobserved && !at::in_parallel_region() && Py_IsInitialized();
@@ -71,9 +75,10 @@ class Retry {
                     [&](const Tensor& tensor, Place) { is_plain &= !tensor.key_set().has(Key::Python); });
     if (!is_plain) return false;
     py::gil_scoped_acquire gil;
-    torch::translate_exception_to_python(std::current_exception());
-    const py::error_already_set error;
-    return makes_room_(op.schema().name(), op.schema().overload_name(), error.value()).cast<bool>();
+    if (!given) torch::translate_exception_to_python(std::current_exception());
+    const py::object error =
+        given ? py::reinterpret_borrow<py::object>(given) : py::error_already_set().value();
+    return makes_room_(op.schema().name(), op.schema().overload_name(), error).cast<bool>();
   }
 };
 }  // namespace recomputed
