@@ -5,6 +5,7 @@ All weights are trained. The model is not edited, and the loop gains two lines: 
 
     python examples/finetune.py
     python examples/finetune.py --checkpointing    # no scheduler: the same weights, in twice the memory
+    python examples/finetune.py --plain            # neither
     python examples/finetune.py --text notes.txt --budget 4GiB --output tuned
 """
 
@@ -25,7 +26,7 @@ from typing import Any
 
 import torch
 
-from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
+from recomputed import BudgetError, MemoryBudget, RecomputeScheduler, Report
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGET_FOR_DEFAULT_MODEL = "1350MiB"
@@ -72,11 +73,11 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
     windows = tokens.unfold(0, args.length, 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, fused=True)
     model.train()
-    scheduler = None if args.checkpointing else RecomputeScheduler(budget)
-    if scheduler is None:
+    scheduler = None if args.checkpointing or args.plain else RecomputeScheduler(budget)
+    if args.checkpointing:
         # Newer versions of transformers have the first name, and warn of the second.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    elif budget.total is not None:
+    if scheduler is not None and budget.total is not None and args.manage:
         scheduler.manage(model, optimizer)
     for step in range(1, args.steps + 1):
         start = time.perf_counter()
@@ -88,10 +89,18 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
         optimizer.step()
         optimizer.zero_grad()
         progress = f"step {step}/{args.steps}  loss {loss.item():.4f}"
-        print(f"{progress}  {time.perf_counter() - start:.1f} s", flush=True)
+        seconds = time.perf_counter() - start
+        print(f"{progress}  {seconds:.1f} s{describe(scheduler.report()) if scheduler else ''}", flush=True)
     if scheduler is not None:
         print(f"\n{scheduler.report()}")
     print(f"\nweights {digest_of(model)}, peak memory {peak_bytes(args.device) / 2**20:,.0f} MiB")
+
+
+def describe(report: Report) -> str:
+    return (
+        f"  {report.path}: recomputed {report.recomputed_bytes >> 20} MiB ({report.replays_ahead} replays ahead), "
+        f"offloaded {report.offloaded_bytes >> 20} MiB"
+    )
 
 
 def digest_of(model: Any) -> str:
@@ -186,7 +195,8 @@ def load_model(name: str) -> tuple[Any, Any]:
     except ImportError as error:
         raise InputError('this example needs transformers: pip install ".[transformers]"') from error
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # On a GPU, newer versions would otherwise download kernels and run them.
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
         return AutoTokenizer.from_pretrained(name), model
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load --model {name}: {error}") from error
@@ -237,10 +247,15 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--disk-dir", metavar="DIR", help="where to put the files")
     add(
-        "--checkpointing",
-        action="store_true",
-        help="for comparison: checkpoint each layer, with no scheduler",
+        "--no-manage",
+        dest="manage",
+        action="store_false",
+        help="leave weights, gradients and optimizer state where they are",
     )
+
+    add = parser.add_argument_group("for comparison, with no scheduler").add_mutually_exclusive_group().add_argument
+    add("--checkpointing", action="store_true", help="checkpoint each layer")
+    add("--plain", action="store_true", help="keep everything")
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=above(0, int), default=8, help=f"optimizer steps {default}")
