@@ -253,7 +253,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="leave weights, gradients and optimizer state where they are",
     )
 
-    add = parser.add_argument_group("for comparison, with no scheduler").add_mutually_exclusive_group().add_argument
+    add = (
+        parser.add_argument_group("for comparison, with no scheduler")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
     add("--checkpointing", action="store_true", help="checkpoint each layer")
     add("--plain", action="store_true", help="keep everything")
 

@@ -47,8 +47,11 @@ class Census:
 
     def weights_with_new_gradients(self) -> list[torch.Tensor]:
         """Those whose gradient nothing has written since it was made."""
-        weights = (weight for weight in self._all_weights() if weight.is_leaf)
-        return [w for w in weights if w.grad is not None and not _compat.version_of(w.grad)]
+        weights = [weight for model in list(self.models.values()) for weight in model.parameters()]
+        weights += (
+            w for optimizer in self.optimizers for group in optimizer.param_groups for w in group["params"]
+        )
+        return [w for w in weights if w.is_leaf and w.grad is not None and not _compat.version_of(w.grad)]
 
     def split(self, peak_bytes: int, activation_bytes: int, away: StateBytes) -> Split:
         """Each part at its largest. They may peak at different times, so the later ones get what is left."""
