@@ -5,9 +5,19 @@ from tests.software_gpu.controls import (
     card_of,
     host_waits,
     lagging,
+    mig_slice,
     pinned_bytes,
     pinning_at_most,
     take_races,
 )
 
-__all__ = ["IS_PRESENT", "card_of", "host_waits", "lagging", "pinned_bytes", "pinning_at_most", "take_races"]
+__all__ = [
+    "IS_PRESENT",
+    "card_of",
+    "host_waits",
+    "lagging",
+    "mig_slice",
+    "pinned_bytes",
+    "pinning_at_most",
+    "take_races",
+]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 
 _runtime = ctypes.CDLL(None)
 #: False on a real GPU, and with no GPU at all.
@@ -55,6 +56,18 @@ def lagging(percent=100, seed=0):
     that only polls never ends. A real GPU keeps its own pace.
     """
     return _changed(lag_percent=percent, seed=seed) if IS_PRESENT else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def mig_slice():
+    """Inside, running out of memory raises NVML's assertion, as it does on a MIG slice with torch 2.11."""
+    refuse = ctypes.PyDLL(os.environ["SOFTWARE_GPU_KERNELS"]).software_gpu_refuse_to_list_processes
+    answer = ctypes.c_void_p.in_dll(_runtime, "software_gpu_list_processes")
+    before, answer.value = answer.value, ctypes.cast(refuse, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        answer.value = before
 
 
 def take_races():
