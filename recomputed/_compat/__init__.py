@@ -103,6 +103,11 @@ def repeats_bits() -> bool:
     return bool(_C._get_deterministic_algorithms() and not _C._get_deterministic_algorithms_warn_only())
 
 
+def tunes_convolutions() -> bool:
+    """`torch.backends.cudnn.benchmark`, which is too slow to read at every op."""
+    return bool(_C._get_cudnn_benchmark())
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -313,6 +318,17 @@ def is_compiled_graph(function: type) -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward succeeds. If it fails, `callback` is just dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class OwnHook(functools.partial[Any]):
+    """A hook of this library's, which never uses a gradient's values."""
+
+
+def may_be_updated_in_backward(parameter: torch.Tensor) -> bool:
+    """Whether the program has code that hears of its gradient, as an optimizer inside backward does."""
+    has_hook = any(type(hook) is not OwnHook for each in gradient_hooks(parameter) for hook in each.values())
+    # torch's own helper hooks the parameter's node, and leaves only this attribute to show it.
+    return has_hook or hasattr(parameter, "_in_backward_optimizers")
 
 
 def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:

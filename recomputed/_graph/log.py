@@ -94,6 +94,8 @@ class Log:
         self.info_of_value = array.array("q")
         self.info_count = self.storage_count = self.recipe_count = self.save_count = 0
         self.has_lent_values = False
+        #: Whether a weight that the step reads may be updated inside its backward.
+        self.has_hooked_weight = False
         self.is_open = True
         #: Why no later step can follow these rows.
         self.obstacle: str | None = None

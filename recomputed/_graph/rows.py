@@ -93,6 +93,7 @@ class Context(enum.IntFlag):
     DETERMINISTIC = auto()
     #: The one scalar argument that the op's rule reads is not zero.
     SWITCH = auto()
+    TUNES_CONVOLUTIONS = auto()
     IN_NODE = auto()
     IN_CUSTOM_NODE = auto()
     KEEPS_GRAPH = auto()

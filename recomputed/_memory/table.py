@@ -245,6 +245,7 @@ class Table:
     def make_weight(self, value: Value, weight: Weight) -> None:
         _move(value, PARAMETER)
         value.weight = weight
+        value.log.has_hooked_weight |= _compat.may_be_updated_in_backward(weight.owner)
 
     def retire_weight(self, value: Value, copy: torch.UntypedStorage | None) -> None:
         """The parameter is about to be written. Its value is left with `copy`."""

@@ -11,6 +11,9 @@ checksum.
 A site is a place in the program. The layers of a loop share one, and only some of them may be written, so a
 match counts for that one visit. A mismatch counts for the whole site.
 
+On an accelerator the checksums are compared before backward returns, with one wait for the device. That is
+too late if a hook may update a weight inside backward, so then the host waits for each.
+
 An op may leave a workspace or a seed unfilled, which then differs by chance. So a result that is not known to
 be filled gets no checksum, and its mismatch counts for that result alone.
 """
@@ -18,16 +21,14 @@ be filled gets no checksum, and its mismatch counts for that result alone.
 from __future__ import annotations
 
 import logging
-import warnings
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
 from offload import Device
 from offload.errors import suppress_out_of_memory
-from recomputed import _compat
 from recomputed._graph.log import ValueInfo
 from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
 from recomputed._graph.rows import Row
@@ -77,7 +78,6 @@ class Verifier:
 
     def begin_step(self) -> None:
         self._replays = 0
-        self._pending.clear()
         self.codes.begin_step()
 
     def allows(self, table: Table, value: Value, room_bytes: int) -> bool:
@@ -130,8 +130,9 @@ class Verifier:
             return
         if expected.is_lasting:
             value.log.add(Row.COMPARE, value.index, position)
-        if not self.compare(expected, storage, value.info, value.log.infos, _visit(value)):
-            self._report(value.info, value.log.infos, is_certain=True)
+        info, log = value.info, value.log
+        if not self.compare(expected, storage, info, log.infos, _visit(value), at_once=log.has_hooked_weight):
+            self._report(info, log.infos)
         if not expected.is_lasting:
             del self.expected[value]
 
@@ -142,10 +143,12 @@ class Verifier:
         info: ValueInfo,
         infos: list[ValueInfo],
         visit: object = None,
+        *,
+        at_once: bool,
     ) -> bool:
-        """On an accelerator the answer is left to `finish`, as asking now would stall the host."""
+        """On an accelerator the answer is left to `finish` if it can be, as asking now stalls the host."""
         actual = checksum(self._device, storage, expected.view)
-        if self._device.is_accelerator:
+        if self._device.is_accelerator and not at_once:
             self._pending.append(_Comparison(expected, actual, info, infos, visit))
         elif mismatches(self._device, [(expected.checksum, actual)]):
             return False
@@ -165,15 +168,18 @@ class Verifier:
         if positions:
             # Those that follow the first may only have been made from it.
             first = pending[positions[0]]
-            is_certain = _compat.repeats_bits() or any(pending[i].expected.is_lasting for i in positions)
-            self._report(first.info, first.infos, is_certain=is_certain)
+            self._report(first.info, first.infos)
+
+    def forget_pending(self) -> None:
+        """Their step has failed."""
+        self._pending.clear()
 
     def _refuse(self, info: ValueInfo, infos: list[ValueInfo]) -> None:
         self._refused.add(_refusal(info, infos))
         self.codes.has_changed = True
         _log.info("a replay of %s gave other bytes: its results are not recomputed", info.label)
 
-    def _report(self, info: ValueInfo, infos: list[ValueInfo], *, is_certain: bool) -> None:
+    def _report(self, info: ValueInfo, infos: list[ValueInfo]) -> NoReturn:
         self._refuse(info, infos)
         suspects = _suspects(info, infos)
         for code in suspects:
@@ -188,14 +194,11 @@ class Verifier:
             )
         else:
             message += (
-                "Something may have written that tensor or its inputs through a pointer: call such code from "
-                "an autograd.Function. Results from that place in the program are no longer recomputed, so "
-                "zero the gradients and run the step again."
+                "Its kernel does not repeat itself, or something has written that tensor or its inputs "
+                "through a pointer: call such code from an autograd.Function. Results from that place in the "
+                "program are no longer recomputed, so zero the gradients and run the step again."
             )
-        if is_certain:
-            raise CheckpointError(message)
-        # It may be just a kernel that does not repeat itself, as with `cudnn.benchmark`.
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        raise CheckpointError(message)
 
 
 def _maker(info: ValueInfo, infos: list[ValueInfo]) -> ValueInfo | None:

@@ -67,6 +67,13 @@ void bind_state(py::class_<Run, std::shared_ptr<Run>>& run) {
                  found.push_back(v);
              return found;
            })
+      .def("weights",
+           [](const Run& r) {
+             py::list found;
+             for (const Value& value : r.values)
+               if (value.owner.defined()) found.append(value.owner);
+             return found;
+           })
       .def("storages",
            [](const Run& r) {
              std::vector<bool> is_saved(r.tracked.size());

@@ -74,11 +74,11 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
     });
     const bool is_switched_on = op.switch_position >= 0 && is_nonzero(event.args[op.switch_position]);
     const auto& context = at::globalContext();
-    const int64_t flags = Context::GRAD * c10::GradMode::is_enabled() |
-                          Context::OUTSIDE_FUNCTION * is_outside_function |
-                          Context::DETERMINISTIC * (context.deterministicAlgorithms() &&
-                                                    !context.deterministicAlgorithmsWarnOnly()) |
-                          Context::SWITCH * is_switched_on | place;
+    const int64_t flags =
+        Context::GRAD * c10::GradMode::is_enabled() | Context::OUTSIDE_FUNCTION * is_outside_function |
+        Context::DETERMINISTIC *
+            (context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly()) |
+        Context::TUNES_CONVOLUTIONS * context.benchmarkCuDNN() | Context::SWITCH * is_switched_on | place;
     auto error = run_event([&] {
       const bool returns = is_logged && !is_at_end() && rows_[position].d;
       if (is_logged && !begin(Row::CALL, op.index, flags, event, 0, op.overwrites_first)) return;

@@ -49,6 +49,8 @@ _ATOMIC = {
     *("scatter", "scatter_add", "scatter_reduce", "cumsum", "bincount", "histc", "median", "nanmedian"),
     *("kthvalue", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
 }
+# With `cudnn.benchmark` each thread times their algorithms for itself, and replays run on autograd's thread.
+_TUNED = {"convolution", "_convolution", "cudnn_convolution", "cudnn_convolution_transpose"}
 # oneDNN has kernels of its own for these.
 _POINTWISE_WITH_BACKENDS = {"gelu", "gelu_", "gelu_backward"}
 # Frequent ops whose kernels take no lazy conjugate, and are spared the cost of allowing for one.
@@ -99,6 +101,7 @@ class Op:
     is_replayable: bool = False
     is_random: bool = False
     is_atomic: bool = False
+    is_tuned: bool = False
     #: Its results differ from run to run, whatever the random state.
     is_erratic: bool = False
     #: It is there for some effect other than on tensors.
@@ -168,6 +171,7 @@ class Op:
             and name not in _AUTOCAST_INSIDE
         )
         self.is_atomic = name.removesuffix("_") in _ATOMIC
+        self.is_tuned = name in _TUNED
         is_elementwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat")
         self.has_backends = not is_elementwise or name in _POINTWISE_WITH_BACKENDS
         self.is_light = is_elementwise or name in _LIGHT
@@ -200,6 +204,8 @@ class Op:
         return not self.reshapes and (is_switched_on or not self.is_batch_norm)
 
     def repeats_bits(self, device: torch.device, is_deterministic: bool, is_switched_on: bool) -> bool:
+        if self.is_tuned and device.type == "cuda" and _compat.tunes_convolutions():
+            return False
         if self.is_atomic and not is_deterministic:
             return device.type == "cpu" and not is_switched_on
         return not self.is_erratic

@@ -25,7 +25,7 @@ from recomputed._record.recipe import GENERAL, OpRecipe, settings_for, tensors_i
 from recomputed._record.storages import Storages
 from recomputed._record.traits import covers_storage
 
-_GRAD, _OUTSIDE_FUNCTION, _DETERMINISTIC, _SWITCH, *_ = map(int, Context)
+_GRAD, _OUTSIDE_FUNCTION, _DETERMINISTIC, _SWITCH, _TUNES, *_ = map(int, Context)
 _RECORDED = _GRAD | _OUTSIDE_FUNCTION
 _IN_PLAIN_FUNCTION, _IN_OPAQUE_FUNCTION = int(Context.IN_PLAIN_FUNCTION), int(Context.IN_OPAQUE_FUNCTION)
 _IN_FUNCTION = _IN_PLAIN_FUNCTION | _IN_OPAQUE_FUNCTION
@@ -46,6 +46,7 @@ class _Call:
             | _OUTSIDE_FUNCTION * _compat.forward_ad_enabled()
             | _DETERMINISTIC * _compat.repeats_bits()
             | _SWITCH * op.is_switched_on(args, kwargs)
+            | _TUNES * _compat.tunes_convolutions()
             | place
         )
         self.is_recorded = self.context & _RECORDED == _RECORDED

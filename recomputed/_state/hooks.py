@@ -35,7 +35,7 @@ class Hooks:
 
     def renew(self) -> None:
         _unhooking.acquire(self._of_weights)
-        on_gradient = self._weakly(_on_gradient)
+        on_gradient = _compat.OwnHook(self._weakly(_on_gradient))
         for key, handle in list(self._of_weights.items()):
             if handle.id not in (handle.hooks_dict_ref() or ()):
                 del self._of_weights[key]

@@ -350,7 +350,12 @@ class NativeRun:
     def compare(self, value: int, storage: torch.UntypedStorage) -> bool:
         """After a mismatch, Python takes over, replays once more and raises."""
         verifier = self._runtime.ledger.verifier
-        return verifier.compare(self.expected[value], storage, self._info(value), self.script.log.infos)
+        expected, infos = self.expected[value], self.script.log.infos
+        return verifier.compare(expected, storage, self._info(value), infos, at_once=self._has_hooked_weight)
+
+    @functools.cached_property
+    def _has_hooked_weight(self) -> bool:
+        return any(map(_compat.may_be_updated_in_backward, self.run.weights()))
 
     def begin_chain(self, value: int) -> None:
         self._chains.append((value, scope := contextlib.ExitStack()))

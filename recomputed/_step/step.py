@@ -332,7 +332,7 @@ class Step:
         if kind is Row.END_BACKWARD and self._stopwatch is not None:
             self._stopwatch.stop()
         if self.ledger.verifier.has_pending:
-            runtime.run(self.ledger.verifier.finish)
+            runtime.run(self._finish_checks)
         if native is not None and (kind is Row.END_BLOCK or native.run.is_at_end):
             native.end_block()
         if kind is Row.END_BACKWARD and self.phase is not Phase.PAST:
@@ -349,6 +349,14 @@ class Step:
         if invariants.enabled:
             self.runtime.check_invariants()
 
+    def _finish_checks(self) -> None:
+        try:
+            self.ledger.verifier.finish()
+        except CheckpointError:
+            # The wrong bytes are in the table by now, and another backward would use them unchecked.
+            self.abandon()
+            raise
+
     def abandon(self) -> None:
         """Let go of everything now. A traceback keeps the graph alive for as long as anyone looks at it."""
         self.runtime.has_succeeded = False
@@ -360,6 +368,7 @@ class Step:
             self.ledger.drop_unused_anchors()
         if self.phase is not Phase.ABANDONED:
             self._move_to(Phase.ABANDONED)
+        self.ledger.verifier.forget_pending()
         self.saved_storages.clear()
         self.storages.by_id.clear()
         self._end_backward()
