@@ -97,10 +97,8 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
 
 
 def describe(report: Report) -> str:
-    return (
-        f"  {report.path}: recomputed {report.recomputed_bytes >> 20} MiB ({report.replays_ahead} replays ahead), "
-        f"offloaded {report.offloaded_bytes >> 20} MiB"
-    )
+    recomputed = f"recomputed {report.recomputed_bytes >> 20} MiB ({report.replays_ahead} replays ahead)"
+    return f"  {report.path}: {recomputed}, offloaded {report.offloaded_bytes >> 20} MiB"
 
 
 def digest_of(model: Any) -> str:
@@ -253,11 +251,8 @@ def make_parser() -> argparse.ArgumentParser:
         help="leave weights, gradients and optimizer state where they are",
     )
 
-    add = (
-        parser.add_argument_group("for comparison, with no scheduler")
-        .add_mutually_exclusive_group()
-        .add_argument
-    )
+    comparisons = parser.add_argument_group("for comparison, with no scheduler")
+    add = comparisons.add_mutually_exclusive_group().add_argument
     add("--checkpointing", action="store_true", help="checkpoint each layer")
     add("--plain", action="store_true", help="keep everything")
 
