@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ import torch
 
 from offload.device import Accelerator, Device, Event, Segment, Stopwatch, Stream
 from offload.errors import OffloadError
+from offload.host_pages import resident_zeros
 from offload.torch_private import current_cuda_stream_handle, hidden_from_dispatch_modes, storage_at
 
 # cudaHostRegisterPortable and cudaHostRegisterMapped: pinned for every device, and within its kernels' reach.
@@ -181,13 +181,8 @@ class CudaDevice(Accelerator):
 
     def pin(self, nbytes: int) -> torch.UntypedStorage:
         # torch's pinned allocator keeps what it is given back, so register memory of our own.
-        try:
-            memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise OffloadError(f"could not allocate {nbytes} bytes of host memory: {error}") from None
-        _leave_out_of_forks(memory)
+        slab = resident_zeros(nbytes)
         with hidden_from_dispatch_modes(), torch.cuda.device(self._index):
-            slab = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
             status = int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), nbytes, _HOST_REGISTER_FLAGS))
             if status:
                 self._clear_last_error()
@@ -229,14 +224,6 @@ class CudaDevice(Accelerator):
         with hidden_from_dispatch_modes():
             part = source[source_offset : source_offset + nbytes]
             target[target_offset : target_offset + nbytes].copy_(part, non_blocking=True)
-
-
-def _leave_out_of_forks(memory: mmap.mmap) -> None:
-    # A fork for a data loader would copy every pinned page. Before Linux 5.9 it would share them instead,
-    # and this process's next write would go to a new page while the device still uses the old one.
-    if hasattr(mmap, "MADV_DONTFORK"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_DONTFORK)
 
 
 _devices: dict[int, CudaDevice] = {}

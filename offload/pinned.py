@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import threading
+import time
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,14 @@ import torch
 from offload.device import Accelerator, Event
 from offload.errors import OffloadError
 from offload.extents import PAGE, Extents
+from offload.rate import Rate
 
 _SLAB_BYTES = 64 << 20
-# Slabs go back when so many steps in a row have done without them.
-_REMEMBERED_STEPS = 4
+# Slabs go back when so many steps in a row have done without them. It grows each time that this was too soon.
+_REMEMBERED_STEPS, _MOST_REMEMBERED_STEPS, _GROWTH = 4, 1024, 4
+# Until a slab has been timed. It is usual without huge pages.
+_PRIOR_BYTES_PER_SECOND = 2e9
+_LEAST_TIMED_BYTES = 1 << 20  # A smaller slab measures the calls.
 
 
 def power_of_two_within(nbytes: int) -> int:
@@ -63,11 +68,18 @@ class Arena:
             {} for _ in range(slab_bytes.bit_length() + 1)
         ]
         self._peaks = collections.deque([0], maxlen=_REMEMBERED_STEPS)
+        self._has_shrunk = False
+        self._rate = Rate(1 / _PRIOR_BYTES_PER_SECOND)
         self._retired: list[tuple[list[Event], list[torch.UntypedStorage]]] = []
 
     @property
     def free_bytes(self) -> int:
         return self.limit_bytes - self.taken_bytes
+
+    def seconds_to_pin(self, nbytes: int) -> float:
+        """For what is lacking to take `nbytes` more."""
+        lacking = min(self.taken_bytes + nbytes, self.limit_bytes) - self.pinned_bytes
+        return max(lacking, 0) * self._rate.seconds_per_byte
 
     def take(self, nbytes: int) -> Block | None:
         """A block of `nbytes`, a whole number of pages, if one is free or can be pinned."""
@@ -114,6 +126,7 @@ class Arena:
                 slabs.append(slab)
         if slabs:
             self._retired.append((last_copies, slabs))
+            self._has_shrunk = True
         while self._retired and self._have_ended(self._retired[0][0]):
             self._unpin(self._retired.pop(0)[1])
 
@@ -138,6 +151,10 @@ class Arena:
         self._extents[slab] = Extents(nbytes)
         self._file(slab)
         self.pinned_bytes += nbytes
+        if self._has_shrunk:
+            # With a long batch every so often, each of them would wait for its memory to be pinned again.
+            steps = min((self._peaks.maxlen or 0) * _GROWTH, _MOST_REMEMBERED_STEPS)
+            self._peaks, self._has_shrunk = collections.deque(self._peaks, maxlen=steps), False
         return True
 
     def set_aside(self, nbytes: int) -> None:
@@ -176,7 +193,10 @@ class Arena:
             for index, slab in enumerate(self._pool.idle):
                 if slab.nbytes() == nbytes:
                     return self._pool.idle.pop(index)
+        started_at = time.perf_counter()
         slab = self._device.pin(nbytes)
+        if nbytes >= _LEAST_TIMED_BYTES:
+            self._rate.add(nbytes, time.perf_counter() - started_at)
         _slabs[id(slab)] = slab
         return slab
 

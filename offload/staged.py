@@ -34,7 +34,6 @@ _STAGING_BYTES = 128 << 20
 # The disk is reached only through pinned memory, so a store that is given next to none takes this much.
 _DISK_ONLY_HOST_BYTES = 16 << 20
 _POLL_SECONDS = 0.0005
-_PIN_BYTES_PER_SECOND = 1e10
 
 
 class StagedTransfer(Transfer):
@@ -278,9 +277,7 @@ class StagedRoute:
             self._arena.release_unused([event for event in copies if event is not None])
 
     def seconds_to_prepare(self, nbytes: int) -> float:
-        arena = self._arena
-        lacking = min(arena.taken_bytes + nbytes, arena.limit_bytes) - arena.pinned_bytes
-        return max(lacking, 0) / _PIN_BYTES_PER_SECOND
+        return self._arena.seconds_to_pin(nbytes)
 
     def retry(self) -> None:
         with self.lock:

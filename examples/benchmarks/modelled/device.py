@@ -31,7 +31,8 @@ from recomputed._step.native_run import NativeRun
 
 GiB = 1 << 30
 CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
-LINK_BYTES_PER_SECOND, PIN_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 25e9, 1e12
+LINK_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 1e12
+PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
 # The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics.
 LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 40e-6, 1e-4
 QUEUE_LENGTH, MATMUL_PASSES = 1024, 16
@@ -67,6 +68,8 @@ class ModelledH100(StandIn):
         super().__enter__()
         for patch in (
             mock.patch("recomputed._step.runtime.available_host_bytes", lambda: HOST_BYTES),
+            # The store times its pinning.
+            mock.patch("offload.pinned.time", mock.Mock(perf_counter=self.now)),
             # On CUDA the native path asks torch for the stream, and not Python.
             mock.patch.object(NativeRun, "is_on_first_stream", True.__bool__),
         ):
