@@ -33,14 +33,25 @@ def check_directory(path: StrPath) -> None:
 
 def is_ram_backed(path: StrPath) -> bool:
     """Whether files in `path` take RAM, so that spilling there saves none."""
+    device, file_system = _mount_of(path)
+    return file_system in _RAM_FILESYSTEMS or device.startswith(_RAM_DEVICES)
+
+
+def always_copies_on_write(path: StrPath) -> bool:
+    """Whether even a write to space that a file has reserved needs new space. btrfs can be told not to."""
+    return _mount_of(path)[1] in ("zfs", "bcachefs")
+
+
+def _mount_of(path: StrPath) -> tuple[str, str]:
+    """Its device and its file system, or empty names."""
     resolved = Path(path).resolve()
     try:
         mounts = [m for m in psutil.disk_partitions(all=True) if resolved.is_relative_to(m.mountpoint)]
     except OSError:
-        return False
+        mounts = []
     # Of two mounts on one point, the later hides the earlier.
     mount = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
-    return mount is not None and (mount.fstype in _RAM_FILESYSTEMS or mount.device.startswith(_RAM_DEVICES))
+    return ("", "") if mount is None else (mount.device, mount.fstype)
 
 
 def default_directory() -> Path:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 import os
 import sys
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,6 +23,20 @@ from offload.store import Store
 
 #: Exchanges the memory of two storages of one size, for all the tensors that view them.
 Swap = Callable[[torch.UntypedStorage, torch.UntypedStorage], None]
+
+
+class NotOurs(OffloadError):
+    """Something else relies on that memory being what it is."""
+
+
+class _Turn:
+    #: Held around every call, to any homes of the process: two may meet at one storage.
+    lock = threading.RLock()
+
+
+turn = _Turn()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(turn, "lock", threading.RLock()))
 
 
 class Place(enum.Enum):
@@ -93,7 +108,7 @@ class Home(ABC):
 
 
 class Homes(ABC):
-    """One device's. Calls may come from any thread, but to all the homes of a process one at a time."""
+    """One device's. Calls may come from any thread that holds `turn.lock`."""
 
     #: Whether a storage has to be copied to take room on the device. If not, any read of it does that.
     copies: bool
@@ -129,7 +144,7 @@ class Homes(ABC):
             raise OffloadError(f"the budget's {self.tier} is used up")
 
     def take(self, storage: torch.UntypedStorage) -> Home:
-        """Raises `OffloadError` if there is no space, with the storage whole."""
+        """Raises `OffloadError` if there is no space, or `NotOurs`, with the storage whole."""
         if (earlier := occupied.get(id(storage))) is not None:
             earlier.close()
         return self._new_home(storage)
@@ -143,11 +158,16 @@ class Homes(ABC):
     def note_stream(self) -> None:  # noqa: B027
         """The calling thread is about to use storages that have homes, or may get them."""
 
-    def sweep(self) -> None:  # noqa: B027
+    def sweep(self, *, is_in_background: bool = False) -> None:  # noqa: B027
         """Free the room that reads of storages that are away have taken."""
 
-    def check(self) -> None:  # noqa: B027
-        """Raise `OffloadError` if the tier may have lost bytes."""
+    @property
+    def sweeping_bytes(self) -> int:
+        """The room that `sweep` takes for a moment."""
+        return 0
+
+    def check(self, *, flushes: bool = False) -> None:  # noqa: B027
+        """Raise `OffloadError` if the tier may have lost bytes. After one that `flushes`, it cannot."""
 
     def release_unused(self) -> None:  # noqa: B027
         """Give back the space that no home has."""

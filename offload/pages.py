@@ -12,24 +12,62 @@ from collections.abc import Callable
 from offload import libc
 from offload.spill_file import memory_at
 
-_MAP_FIXED, _MREMAP_TO_FIXED, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 0x10, 3, 22, 23
+_MAP_FIXED, _MAP_NORESERVE, _MREMAP_TO_FIXED = 0x10, 0x4000, 3
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _HUGE_PAGE = 2 << 20
 
 
-def _map(address: int, nbytes: int, flags: int, fd: int = -1, offset: int = 0) -> int:
-    return libc.call("mmap", address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+class Mapper:
+    """Knows which ranges write through to a file. A range is named by its first address.
+
+    It cannot see another thread write, nor a write fail. `recomputed` has a native one that does.
+    """
+
+    sees_writes = False
+
+    def __init__(self) -> None:
+        self._shared: dict[int, tuple[int, int, int]] = {}
+
+    def watch(self, address: int, nbytes: int) -> None:
+        """Its bytes are about to be copied. If they are written from now on, it must not be replaced."""
+
+    def unwatch(self, address: int) -> None:
+        """This can be repeated."""
+
+    def replace_by_file(self, address: int, nbytes: int, fd: int, offset: int) -> bool:
+        _map(address, nbytes, _MAP_FIXED | mmap.MAP_SHARED, fd, offset)
+        self._shared[address] = nbytes, fd, offset
+        return True
+
+    def replace_by_memory(self, address: int, nbytes: int, source: int) -> bool:
+        # In this order, since a signal's handler can raise anywhere, and `page_out` would empty that memory.
+        self.detach(address)
+        libc.call("mremap", source, nbytes, nbytes, _MREMAP_TO_FIXED, address)
+        return True
+
+    def writes_through(self, address: int) -> bool:
+        return address in self._shared
+
+    def detach(self, address: int) -> None:
+        """It goes on showing the file, but a page that is written becomes ordinary memory."""
+        if (found := self._shared.pop(address, None)) is not None:
+            nbytes, fd, offset = found
+            _map(address, nbytes, _MAP_FIXED | _MAP_NORESERVE | mmap.MAP_PRIVATE, fd, offset)
+
+    def page_out(self, address: int) -> bool:
+        """Returns false, and does nothing, unless it writes through."""
+        if (found := self._shared.get(address)) is not None:
+            _hint(address, found[0], mmap.MADV_DONTNEED)
+        return found is not None
+
+    def clear(self, address: int, nbytes: int) -> None:
+        """Put ordinary memory there, which takes no room until it is written."""
+        self._shared.pop(address, None)
+        _map(address, nbytes, _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
-def map_file(address: int, nbytes: int, fd: int, offset: int, *, writes_through: bool = True) -> None:
-    _map(address, nbytes, _MAP_FIXED | (mmap.MAP_SHARED if writes_through else mmap.MAP_PRIVATE), fd, offset)
-
-
-def map_zeros(address: int, nbytes: int) -> None:
-    _map(address, nbytes, _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-
-
-def map_filled(address: int, nbytes: int, fill: Callable[[int], None]) -> None:
-    """Put ordinary memory there, once `fill` has written it at the other address that it is given."""
+def move_filled(address: int, nbytes: int, fill: Callable[[int], None], move: Callable[[int], bool]) -> bool:
+    """Have `fill` write new memory, and `move` put that at `address`. Both get where the new memory is."""
     spare = _map(0, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages move whole only between addresses that are aligned alike.
     start = spare + (address - spare) % _HUGE_PAGE
@@ -43,7 +81,9 @@ def map_filled(address: int, nbytes: int, fill: Callable[[int], None]) -> None:
     except BaseException:
         libc.call("munmap", start, nbytes)
         raise
-    libc.call("mremap", start, nbytes, nbytes, _MREMAP_TO_FIXED, address)
+    if not (has_moved := move(start)):
+        libc.call("munmap", start, nbytes)
+    return has_moved
 
 
 def page_in(address: int, nbytes: int) -> None:
@@ -53,9 +93,19 @@ def page_in(address: int, nbytes: int) -> None:
             bytes(memory_at(address, nbytes)[:: mmap.PAGESIZE])
 
 
-def page_out(address: int, nbytes: int) -> None:
-    """Only for a file that is mapped to write through. Any other memory would be lost."""
-    _hint(address, nbytes, mmap.MADV_DONTNEED)
+def is_private(address: int, nbytes: int) -> bool:
+    """Whether no file and no other process gets what is written there."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            bounds, permissions, _ = line.split(maxsplit=2)
+            low, high = (int(bound, 16) for bound in bounds.split(b"-"))
+            if low < address + nbytes and address < high and not permissions.endswith(b"p"):
+                return False
+    return True
+
+
+def _map(address: int, nbytes: int, flags: int, fd: int = -1, offset: int = 0) -> int:
+    return libc.call("mmap", address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
 
 
 def _hint(address: int, nbytes: int, advice: int) -> None:

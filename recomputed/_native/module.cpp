@@ -4,6 +4,7 @@
 #include <torch/csrc/DynamicTypes.h>
 
 #include "intercept.h"
+#include "mapper.h"
 #include "pool.h"
 #include "retry.h"
 #include "uses.h"
@@ -150,6 +151,20 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("swap_memory", [](const Storage& one, const Storage& other) {
     std::swap(one.mutable_data_ptr(), other.mutable_data_ptr());
   });
+
+#ifdef __linux__
+  py::class_<Mapper>(module, "Mapper")
+      .def_static("instance", &Mapper::instance, py::return_value_policy::reference)
+      .def_property_readonly("sees_writes", [](const Mapper&) { return true; })
+      .def("watch", &Mapper::watch)
+      .def("unwatch", &Mapper::unwatch)
+      .def("replace_by_file", &Mapper::replace_by_file)
+      .def("replace_by_memory", &Mapper::replace_by_memory)
+      .def("writes_through", &Mapper::writes_through)
+      .def("detach", &Mapper::detach)
+      .def("page_out", &Mapper::page_out)
+      .def("clear", &Mapper::clear);
+#endif
 
   static PyMethodDef functions[] = {
       {"pack", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(pack)), METH_FASTCALL, nullptr}, {}};

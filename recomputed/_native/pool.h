@@ -56,6 +56,12 @@ class Pool final : public c10::Allocator {
     if (cap_bytes_) give_back(nbytes - room_above(measure()));
   }
 
+  // The cache counts as resident, so a tensor that has ended its life in a file must not join it.
+  void note_paged_out(char* data) {
+    std::lock_guard lock(mutex_);
+    if (live_.count(data)) paged_out_.insert(data);
+  }
+
   std::atomic<int64_t> cached_bytes = 0;
 
   c10::DataPtr allocate(size_t nbytes) override {
@@ -100,15 +106,6 @@ class Pool final : public c10::Allocator {
   // A kernel's own buffers, such as BLAS's, come unannounced. The cache must not leave them no room.
   int64_t room_above(int64_t resident_bytes) const {
     return cap_bytes_ - std::min(cap_bytes_ / 48, MOST_UNCACHED_BYTES) - resident_bytes;
-  }
-
-  // The cache counts as resident, and a tensor that has lived in a file no longer is.
-  static bool is_resident(void* data) {
-    unsigned char page = 1;
-#ifdef __linux__
-    mincore(data, 1, &page);
-#endif
-    return page & 1;
   }
 
   // Null if the system has no more to give. The inner allocator then raises torch's usual error.
@@ -201,7 +198,7 @@ class Pool final : public c10::Allocator {
     if (!entry) return lock.unlock(), pool.inner_->raw_deallocate(data);
     c10::profiledCPUMemoryReporter().Delete(data);
     pool.live_bytes_ -= entry.mapped();
-    if (pool.cap_bytes_ && is_resident(data)) pool.remember(entry.key(), entry.mapped());
+    if (!pool.paged_out_.erase(entry.key()) && pool.cap_bytes_) pool.remember(entry.key(), entry.mapped());
     else munmap(data, entry.mapped());
   }
 
@@ -213,6 +210,7 @@ class Pool final : public c10::Allocator {
   int statm_ = -1;
   std::map<char*, int64_t> live_, by_address_;
   std::set<std::pair<int64_t, char*>> by_size_;
+  std::set<char*> paged_out_;
   int64_t live_bytes_ = 0, most_live_bytes_ = 0, peak_bytes_ = 0;
 };
 }  // namespace recomputed

@@ -13,6 +13,7 @@ import torch
 
 from offload import Device
 from offload.cpu import CpuDevice
+from offload.pages import Mapper
 from recomputed import _compat
 from recomputed._native import build
 
@@ -65,6 +66,12 @@ def with_pool(device: Device) -> Device:
 
 
 _pooled = functools.cache(PooledCpu)
+
+
+def mapper() -> Mapper:
+    """What puts a file behind the CPU's memory. `mapper.h` is the native one."""
+    extension = build.load() if sys.platform == "linux" else None
+    return Mapper() if extension is None else extension.Mapper.instance()
 
 
 def asking(make_room: MakeRoom) -> contextlib.AbstractContextManager[None]:

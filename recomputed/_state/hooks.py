@@ -50,6 +50,7 @@ class Hooks:
                 self._handles[optimizer] = [
                     optimizer.register_step_pre_hook(self._weakly(_on_step)),
                     optimizer.register_load_state_dict_post_hook(self._weakly(_on_load)),
+                    optimizer.register_state_dict_pre_hook(self._weakly(_on_save)),
                 ]
 
     def is_last_to_hear(self, optimizer: Optimizer) -> bool:
@@ -79,6 +80,10 @@ def _on_step(hooks: Hooks, manager: Manager, optimizer: Optimizer, args: Any, kw
 
 def _on_load(hooks: Hooks, manager: Manager, optimizer: Optimizer) -> None:
     manager.take_stock()
+
+
+def _on_save(hooks: Hooks, manager: Manager, optimizer: Optimizer) -> None:
+    manager.before_saving()
 
 
 def _remove(handles: Iterable[RemovableHandle]) -> None:

@@ -17,7 +17,7 @@ from offload.homes import Home, Place
 from recomputed import _compat
 from recomputed._budget.census import parts_of
 from recomputed._plan.share import StateBytes
-from recomputed._state import optimizers
+from recomputed._state import aliases, optimizers
 
 #: A smaller storage is not worth a system call.
 LEAST_BYTES = 64 << 10
@@ -179,6 +179,12 @@ class Inventory:
             sums[entry.kind] += entry.nbytes * (not homed or entry.home is not None)
         return StateBytes(*sums)
 
+    def aliased_bytes(self) -> int:
+        """The weights that have to stay because something else relies on their memory."""
+        with _compat.no_function_modes():
+            parts = [pair for weight in self._managed.weights() for pair in parts_of(weight, self._device)]
+            return sum(storage.nbytes() for storage in {s for part, s in parts if _is_aliased(part, s)})
+
     def sizes_to_come(self) -> StateBytes:
         """The least that there will be once every parameter has been stepped."""
         optimizer_bytes, gradient_bytes, weight_bytes = self.sizes()
@@ -240,10 +246,22 @@ def _on_death(reference: weakref.ref[Inventory], address: int, _: object) -> Non
         inventory._forget(address)
 
 
+def _is_aliased(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    # Another process may use shared memory, and a GPU the very pages that were pinned.
+    return aliases.is_kept(storage) or (tensor.is_cpu and (storage.is_shared() or _is_pinned(tensor)))
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    if not torch.cuda.is_initialized():
+        return False
+    with _compat.unobserved():
+        return tensor.is_pinned()
+
+
 def _can_move(kind: Kind, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
     if not _compat.has_plain_storage(tensor) or storage.nbytes() < LEAST_BYTES:
         return False
-    # bitsandbytes moves its paged state, another process may use shared memory, and DDP uses its buckets.
-    if getattr(tensor, "is_paged", False) or (tensor.is_cpu and storage.is_shared()):
+    # bitsandbytes moves its paged state, and DDP uses its buckets.
+    if getattr(tensor, "is_paged", False) or _is_aliased(tensor, storage):
         return False
     return kind is not Kind.GRADIENT or tensor.nbytes == storage.nbytes()

@@ -112,6 +112,13 @@ class Manager:
                 self._enter(Phase.BEFORE_STEP if has_optimizer else Phase.AFTER_STEP)
                 if not has_optimizer:
                     self._pager.mover.count_step()
+                self._check_tier()
+
+    def before_saving(self) -> None:
+        """A checkpoint must not get bytes that the disk has lost, or may yet lose."""
+        with self._pager.working() as can_work:
+            if can_work:
+                self._check_tier(flushes=True)
 
     def adopt_gradient(self, weight: torch.Tensor) -> None:
         pager = self._pager
@@ -144,6 +151,7 @@ class Manager:
                 pager.mover.count_step()
                 self._enter(Phase.AFTER_STEP)
                 self._settle()
+                self._check_tier()
         finally:
             self._stepping_thread = None
             with pager.working():
@@ -201,15 +209,18 @@ class Manager:
             pager.mover.bring_back(entry)
         self._inventory.remove(lost)
         self._check_tier()
+        self._warn_of_failure()
         pager.total_bytes, pager.mover.failure = self._limit.total_bytes(), None
+        if self.homes.sweeping_bytes:
+            pager.sweep()  # After a fork, the old file lasts until all have left it.
         pager.clean()
         self._room_bytes = max(pager.total_bytes - pager.rest_bytes, 0)
         # A power of two, so that the optimizer's parts are the same from step to step.
         pager.ahead_bytes = 1 << int(self._room_bytes * _AHEAD_SHARE).bit_length() >> 1
 
-    def _check_tier(self) -> None:
+    def _check_tier(self, *, flushes: bool = False) -> None:
         try:
-            self.homes.check()
+            self.homes.check(flushes=flushes)
         except OffloadError as error:
             for entry in self._inventory.entries():
                 self._pager.mover.bring_back(entry)
@@ -217,7 +228,6 @@ class Manager:
                 f"{error}. What the system still had cached is back in RAM, but weights or optimizer state "
                 "may be out of date. Resume from the last checkpoint, with another disk_dir."
             ) from None
-        self._warn_of_failure()
 
     def _reserve(self, sizes: StateBytes) -> None:
         """Claim the tier's space before anything moves, or raise."""

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 
 from offload import OffloadError
 from offload.errors import is_out_of_memory, suppress_out_of_memory
-from offload.homes import Homes, Place
+from offload.homes import Homes, NotOurs, Place
 from recomputed import _compat
+from recomputed._state import aliases
 from recomputed._state.inventory import Entry, Inventory, Kind
 from recomputed._state.order import Order
 
@@ -121,6 +122,9 @@ class Mover:
                 home.is_lasting = entry.kind is Kind.WEIGHT
             self._moving[entry], entry.sent_at = None, self._steps
             home.send()
+        except NotOurs:
+            aliases.keep(storage)
+            self._inventory.remove([entry])
         except RuntimeError as error:
             if not (isinstance(error, OffloadError) or is_out_of_memory(error)):
                 raise

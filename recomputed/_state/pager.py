@@ -11,12 +11,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from offload import Device, OffloadError
 from offload.errors import suppress_out_of_memory
-from offload.homes import Homes, Place, occupied
+from offload.homes import Homes, Place, occupied, turn
 from recomputed._state.inventory import Entry, Inventory, Key, Kind
 from recomputed._state.mover import Mover
 from recomputed._state.order import Order
@@ -24,16 +23,6 @@ from recomputed._state.order import Order
 _MOST_RECORDED_USES = 200_000
 # Freed memory and stray pages are looked for when the rest of the process has grown by this much.
 _CLEAN_BYTES = 2 << 20
-
-
-class _Shared:
-    #: One for all pagers, since two may meet at one storage.
-    lock = threading.RLock()
-
-
-_shared = _Shared()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_shared, "lock", threading.RLock()))
 
 
 class Pager:
@@ -63,7 +52,7 @@ class Pager:
         if self.homes.pid != os.getpid():
             yield False
             return
-        with _shared.lock:
+        with turn.lock:
             was_working = self._is_working
             try:
                 self._is_working = True
@@ -202,10 +191,15 @@ class Pager:
         if self.homes.copies:
             return
         if (rest_bytes := self.rest_bytes) > self._clean_bytes + _CLEAN_BYTES:
-            self.homes.sweep()
+            self.sweep()
             self.device.trim()
             self._clean_bytes = rest_bytes = self.rest_bytes
         self._clean_bytes = min(self._clean_bytes, rest_bytes)
+
+    def sweep(self) -> None:
+        if sweeping_bytes := self.homes.sweeping_bytes:
+            self.shed(sweeping_bytes - self.free_bytes)
+        self.homes.sweep()
 
     def take_over(self) -> None:
         """Storages may still live in the homes of an earlier pager. They move here one at a time."""

@@ -22,9 +22,19 @@ def error(pager: Pager, sizes: StateBytes) -> BudgetError:
         advice(pager, sum(sizes))
         if rest_bytes + least_bytes < pager.total_bytes
         else f"Its largest parameter needs {format_bytes(least_bytes)} at once.",
+        _about_aliases(pager.inventory.aliased_bytes()),
         f"With the tiers as they are, try total={format_bytes(advised)}. No weight has been changed.",
     ]
     return BudgetError(" ".join(filter(None, sentences)), advised)
+
+
+def _about_aliases(nbytes: int) -> str:
+    if not nbytes:
+        return ""
+    return (
+        f"The rest includes {format_bytes(nbytes)} of weights that cannot move, since a file, a process or "
+        "other code shares their memory: clone them, or drop the other references."
+    )
 
 
 def advice(pager: Pager, state_bytes: int = 0) -> str:

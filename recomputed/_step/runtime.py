@@ -32,6 +32,7 @@ from recomputed._memory import invariants
 from recomputed._memory.ledger import TRANSFER_SECONDS, Ledger
 from recomputed._memory.table import Table
 from recomputed._memory.verify import Verifier
+from recomputed._native import pool
 from recomputed._native.uses import memory_swap
 from recomputed._plan.learner import Learner
 from recomputed._plan.trace import Link
@@ -92,7 +93,7 @@ class Runtime:
             homes: Homes = PinnedHomes(device, self.store, swap)
         else:
             assert isinstance(device, CpuDevice)
-            homes = MappedHomes(device, self.store, swap, self._budget.disk_dir)
+            homes = MappedHomes(device, self.store, swap, pool.mapper(), self._budget.disk_dir)
         assert self._limit.monitor is not None
         self.state = Manager(managed, device, homes, self._limit)
         self._limit.monitor.movable, self.peaks.is_managed = self.state.sharing, True

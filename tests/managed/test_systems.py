@@ -4,13 +4,14 @@ import errno
 import os
 import platform
 import shutil
+import subprocess
 import types
 
 import pytest
 
 from offload import OffloadError, libc
 from recomputed import BudgetError
-from tests.managed import systems
+from tests.managed import faults, systems
 from tests.managed.loops import is_in_a_file, on_disk, start
 from tests.managed.test_tensors import failing
 from tests.scheduler import launch
@@ -46,8 +47,9 @@ def test_with_no_way_to_reserve_a_tensor_stays_until_the_server_has_it(monkeypat
     loop = start(on_disk())
     loop.step()
     # The client takes each write, learns at the flush that the server is full, and drops the bytes.
-    monkeypatch.setattr(os, "pwritev", lambda fd, buffers, offset: len(buffers[0]))
-    monkeypatch.setattr(os, "fdatasync", failing(errno.ENOSPC))
+    dropped, fail = [], failing(errno.ENOSPC)
+    monkeypatch.setattr(os, "pwritev", lambda fd, buffers, offset: dropped.append(fd) or len(buffers[0]))
+    monkeypatch.setattr(os, "fdatasync", lambda fd: dropped and fail(dropped.pop()))
     with pytest.warns(RuntimeWarning, match="No space left.*Nothing is lost"):
         loop.step()
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
@@ -61,3 +63,38 @@ def test_without_sync_file_range_a_write_that_fails_later_is_still_loud(monkeypa
     monkeypatch.setattr(os, "fdatasync", failing(errno.EIO))
     with pytest.raises(OffloadError, match="has failed a write"):
         loop.step()
+
+
+@pytest.fixture
+def btrfs(tmp_path):
+    if os.geteuid() or not shutil.which("mkfs.btrfs"):
+        pytest.skip("needs root and mkfs.btrfs")
+    image, folder = tmp_path / "image", tmp_path / "disk"
+    folder.mkdir()
+    with open(image, "wb") as file:
+        file.truncate(128 << 20)
+    subprocess.run(["mkfs.btrfs", "--quiet", image], check=True)
+    if subprocess.run(["mount", "-o", "loop", image, folder]).returncode:
+        pytest.skip("cannot mount an image")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_btrfs_disk_that_fills_up_leaves_the_reserved_space_usable(btrfs, path):
+    assert launch.result_of("on_a_full_disk", btrfs, module=faults.__name__) == [True, ""]
+
+
+@pytest.mark.parametrize("path", ["native"], indirect=True)
+def test_a_full_disk_that_has_to_copy_on_write_costs_only_room(btrfs, path):
+    is_exact, warning = launch.result_of("on_a_full_disk", btrfs, "copying", module=faults.__name__)
+    assert is_exact and "No space left" in warning
+
+
+def test_zfs_is_refused_without_the_native_path(monkeypatch, path):
+    mount = types.SimpleNamespace(mountpoint="/", device="pool", fstype="zfs")
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [mount])
+    loop = start(on_disk())
+    assert is_in_a_file(loop.model.head.weight) == (path == "native")
+    if path == "python":
+        with pytest.warns(RuntimeWarning, match="cannot reserve space.*another disk_dir"):
+            loop.step()

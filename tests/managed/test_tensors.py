@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import recomputed
-from offload import OffloadError, homes, mapped_homes, pages
+from offload import OffloadError, homes, libc, mapped_homes, pages
 from recomputed import BudgetError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
 from tests.managed.loops import WEIGHT_BYTES, Net, adamw, is_in_a_file, offloaded_bytes, on_disk, start
 from tests.support import assert_identical
@@ -302,29 +302,6 @@ def test_a_managed_model_is_freed_with_its_places_in_the_file():
     assert len(homes.occupied) == before
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_reads_everything_and_changes_nothing():
-    loop = start(on_disk())
-    loop.step()
-    loop.backward()
-    before = loop.outcome()
-    if not (child := os.fork()):
-        status = 1
-        try:
-            torch.set_num_threads(1)
-            assert_identical(loop.outcome()["state"], before["state"])
-            loop.optimizer.step()
-            for weight in loop.model.parameters():
-                weight.detach().numpy()[:] = 0
-            loop.optimizer.zero_grad()
-            loop.block.close()
-            status = 0
-        finally:
-            os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0
-    assert_identical({**loop.outcome(), "next draw": 0}, {**before, "next draw": 0})
-
-
 def failing(code):
     def fail(*_):
         raise OSError(code, os.strerror(code))
@@ -352,24 +329,40 @@ def test_a_failed_read_leaves_the_tensor_readable_and_the_update_whole(monkeypat
     expected.step(2)
     loop = start(on_disk())
     loop.step()
-    monkeypatch.setattr(pages, "map_filled", failing(errno.ENOMEM))
+    monkeypatch.setattr(pages, "move_filled", failing(errno.ENOMEM))
     loop.step()
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
 
 
-def test_a_write_that_fails_later_in_the_system_is_loud(monkeypatch):
-    loop = start(on_disk())
+@pytest.mark.parametrize("when", ["between steps", "in the block", "in the optimizer's step", "at a save"])
+def test_a_write_that_fails_later_in_the_system_is_loud_before_the_results_are_used(when, monkeypatch):
+    loop, call, fail = start(on_disk()), libc.call, failing(errno.EIO)
     loop.step()
-    before = loop.outcome()["state"]
-    monkeypatch.setattr("offload.home_file.HomeFile.check", failing(errno.EIO))
+    loop.backward()
+
+    def lose_a_page(*_):
+        monkeypatch.setattr(libc, "call", lambda *args: (fail if "sync_file_range" in args else call)(*args))
+
+    action = loop.backward
+    if when == "between steps":
+        lose_a_page()
+        loop.model.register_forward_hook(lambda *_: pytest.fail("a forward has run"))
+    elif when == "in the block":
+        loop.model.register_forward_hook(lose_a_page)
+    elif when == "in the optimizer's step":
+        sqrt, action = torch.Tensor.sqrt, loop.optimizer.step
+        monkeypatch.setattr(torch.Tensor, "sqrt", lambda self: (lose_a_page(), sqrt(self))[1])
+    else:
+        action = loop.optimizer.state_dict
+        monkeypatch.setattr(os, "fdatasync", fail)
     with pytest.raises(OffloadError, match="Resume from the last checkpoint"):
-        loop.step()
+        action()
     assert not any(map(is_in_a_file, loop.model.parameters()))
-    assert_identical(loop.outcome()["state"], before)
+    assert all(weight.any() for weight in loop.model.parameters())
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_signals_exception_at_any_line_of_a_move_loses_nothing():
+def test_a_signals_exception_at_any_line_of_a_move_loses_nothing(path):
     files = {module.__file__ for module in (homes, mapped_homes, pages)}
     for line in itertools.count():
         model = torch.nn.Linear(256, 256, bias=False)
