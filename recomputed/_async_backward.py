@@ -12,7 +12,9 @@ import torch
 import offload
 from recomputed import _compat
 from recomputed._checkpoint.sessions import SESSION_KEY, session_for_other_threads
+from recomputed._compat import settings
 from recomputed._compat.autocast import Autocast
+from recomputed._step import rewinding
 from recomputed._step.block import BLOCK_KEY
 from recomputed._step.caller import CALLER_KEY, Caller
 from recomputed._step.hooks import before_backward, inheriting
@@ -25,15 +27,20 @@ async def run_backward(worker: Worker, device: torch.device, backward: Callable[
     hooks = _compat.saved_tensor_hooks()
     autocast = Autocast.current({"cpu", device.type})
     same_stream = caller.on_this_stream()
+    flushes_denormals = settings.flushes_denormals()
     context = contextvars.copy_context()
 
     def run() -> None:
         caller.check()
+        torch.set_flush_denormal(flushes_denormals)
         with contextlib.ExitStack() as stack:
             for key, value in inherited.items():
                 stack.enter_context(inheriting(key, value))
             if hooks is not None:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            stack.callback(caller.release_loop)
+            for patch in rewinding.PATCHES:
+                stack.enter_context(patch.applied())
             stack.enter_context(autocast.applied())
             stack.enter_context(same_stream())
             # A GPU has one autograd thread. While it waited for the loop, another task's backward would

@@ -23,6 +23,7 @@ from recomputed._step.block import Block
 from recomputed._step.prefetch import Prefetch
 from recomputed._step.saved import Policy
 from recomputed._step.steps import Steps
+from recomputed._step.suspicion import Suspicion
 from recomputed._step.worker import Worker
 
 
@@ -52,6 +53,8 @@ class RecomputeScheduler:
             raise TypeError(f"side_stream must be True or False, not {side_stream!r}.")
         self._budget = budget if isinstance(budget, MemoryBudget) else MemoryBudget(total=budget)
         self._steps = Steps(self._budget, policy, side_stream=side_stream)
+        self._suspicion = Suspicion(self._steps.runtimes)
+        self._steps.before_step = self._suspicion.before_step
         self._policy, self._side_stream = policy, side_stream
         self._regions = AutomaticRegions()
         self._block: Block | None = None
@@ -206,6 +209,7 @@ class RecomputeScheduler:
         self._closed = True
         self._replay_worker.close()
         self._backward_worker.close()
+        self._suspicion.close()
         self._steps.close()
 
     def _check_open(self) -> None:

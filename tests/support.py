@@ -1,5 +1,6 @@
 """Runs a program with and without a scheduler, and compares all that it leaves behind."""
 
+import concurrent.futures
 import contextlib
 import copy
 
@@ -74,3 +75,8 @@ def saved_bytes(model, step):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         step(model)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def on_a_thread(work, *args):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *args).result()

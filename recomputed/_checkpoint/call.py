@@ -15,8 +15,10 @@ import torch
 from torch.utils.checkpoint import CheckpointError, noop_context_fn
 
 from recomputed import _compat
+from recomputed._checkpoint import guards
 from recomputed._checkpoint.captures import Captures
 from recomputed._checkpoint.debug import OpLog
+from recomputed._checkpoint.draws import Draws, Rewound
 from recomputed._checkpoint.inputs import Arguments
 from recomputed._checkpoint.modules import ModuleStates
 from recomputed._checkpoint.originals import Loans
@@ -26,6 +28,7 @@ from recomputed._checkpoint.state import create_recompute_contexts
 from recomputed._graph.opaque import OpaqueCode
 from recomputed._memory.packed import Kept, Packed, check_version, unpack
 from recomputed._record.environment import Environment, initialized_accelerator
+from recomputed._step import bypass
 
 ContextFn = Callable[
     [], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]
@@ -92,20 +95,16 @@ class Call:
         self._options = options
         self._captures = captures = Captures(function, leaves)
         reachable = [*captures.values, *leaves]
-        self._environment = Environment(
-            reachable,
-            preserve_rng_state=options.preserve_rng_state,
-            outer=outer.environment if outer else None,
-        )
+        self._environment = Environment(reachable, outer=outer.environment if outer else None)
+        self.draws = Draws(reachable, self._environment.devices, is_wanted=options.preserve_rng_state)
+        self.guards = guards.Guards()
         users_hooks = users_hooks or (outer.users_hooks if outer else None)
         self.caches: list[dict[Any, Any]] = []
         self._surroundings = Surroundings(self._environment, users_hooks, options.respects_hooks, self.caches)
         self._rnns = RecurrentDropout(
             is_wanted=options.preserve_rng_state and bool(self._environment.accelerator)
         )
-        self._modules = ModuleStates(
-            captures.layers, reachable, self._environment.preserve_generator, self._rnns.before_call
-        )
+        self._modules = ModuleStates(captures.layers, reachable, self.draws.preserve, self._rnns.before_call)
         self._parameters = [Kept(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
         self._context = contextvars.copy_context()
         self._log = OpLog() if options.debug else None
@@ -120,6 +119,8 @@ class Call:
         self.is_due = False
         #: Why it cannot be replayed.
         self.obstacle: CheckpointError | None = None
+        #: Set if a replay has handed on tensors, and only then turned out to have drawn other numbers.
+        self.failure: tuple[object, ...] | None = None
         #: Whether the regions inside it keep their inputs through its hooks, or only show them to it.
         self.keeps_inner_inputs = True
 
@@ -135,6 +136,7 @@ class Call:
             stack.callback(setattr, self._surroundings, "users_hooks", None)
             stack.callback(surroundings.reset, surroundings.set(self._surroundings))
             stack.callback(self._rnns.end_forward)
+            stack.callback(guards.running.reset, guards.running.set((*guards.running.get(), self.guards)))
             stack.enter_context(own_forward)
             stack.enter_context(self._modules.watching())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
@@ -159,6 +161,13 @@ class Call:
             )
         self._arguments.end_forward()
         self.obstacle = self._captures.end_forward() or self._rnns.obstacle
+        self.draws.end_forward()
+        read = [
+            *self._modules.tensors_read(),
+            *self._captures.tensors(),
+            *(p.tensor for p in self._parameters),
+        ]
+        self.guards.end_forward(read, self._modules.aliased())
         self.finished = True
         return result
 
@@ -193,7 +202,9 @@ class Call:
             raise CheckpointError(*self.obstacle.args)
         for parameter in self._parameters:
             parameter.unpack("An input of a checkpoint region")
-        stops = self._options.early_stop or not self.finished
+        # Code that changes a weight for a while has to get as far as changing it back.
+        has_to_finish = self.guards.touches_weights or self._modules.has_to_finish
+        stops = (self._options.early_stop and not has_to_finish) or not self.finished
         undo = contextlib.ExitStack()
         loans = Loans(undo, hides_gradients=self.takes_gradients)
         hooks = ReplayHooks(self, receive, last_needed if stops else None, loans)
@@ -220,11 +231,14 @@ class Call:
         session: Active | None,
     ) -> None:
         begin_replay_context(session)
+        bypass.is_muted.set(True)
         surroundings.set(dataclasses.replace(self._surroundings, users_hooks=None))
         with stack:
             self._environment.apply(stack)
+            hooks.rewound = self.draws.rewind(stack)
             self._modules.apply(stack)
             self._captures.apply(stack)
+            self.guards.check()
             # Last, since a loan sets back a version counter that the checks above read.
             args, kwargs = self._arguments.join(inputs, writable, hooks.loans, cut_off=self._backward_escapes)
             inputs.clear()
@@ -236,6 +250,15 @@ class Call:
             ):
                 run = functools.partial(_call_inside, context, run)
             run()
+            if not hooks.problems and (hooks.stopped or hooks.count == len(self.seen)):
+                self._check_draws(hooks.rewound)
+
+    def _check_draws(self, rewound: Rewound) -> None:
+        try:
+            rewound.check()
+        except CheckpointError as error:
+            self.failure = error.args
+            raise
 
     def _explain(self, problems: list[str], log: OpLog | None) -> str:
         lines = ["The replay of a checkpoint region did not repeat its forward.", *problems]
@@ -307,6 +330,8 @@ _NOT_KEPT = _NotKept()
 
 
 class ReplayHooks:
+    rewound: Rewound
+
     def __init__(
         self, call: Call, receive: Callable[[int, torch.Tensor], None], last_needed: int | None, loans: Loans
     ) -> None:
@@ -336,6 +361,7 @@ class ReplayHooks:
             self._last_needed is not None
             and self._last_needed <= position < len(self._seen)
             and not _may_be_unfilled()
+            and self.rewound.is_at_end
         ):
             self.stopped = True
             raise _EnoughSaved

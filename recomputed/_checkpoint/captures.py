@@ -66,6 +66,9 @@ class Captures:
             )
         return None
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for watched in self._watched if (tensor := watched.tensor()) is not None]
+
     def apply(self, undo: contextlib.ExitStack) -> None:
         for reference, version, _ in self._watched:
             if (tensor := reference()) is not None:

@@ -20,12 +20,8 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment, so that kernels treat it alike."""
     if not _compat.is_ordinary(tensor):
         # A selective context would count this op among the region's. A subclass needs Python's dispatch.
-        modes = _compat.dispatch_modes()
-        try:
-            _compat.set_dispatch_modes([mode for mode in modes if not isinstance(mode, _compat.DispatchMode)])
+        with _compat.without_own_modes():
             return tensor.detach().clone()
-        finally:
-            _compat.set_dispatch_modes(modes)
     geometry = Geometry.of(tensor)
     start, stop = geometry.byte_range()
     start -= start % _ALIGNMENT

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from recomputed import _compat
+from recomputed._record.ops import describe
 from recomputed._record.recipe import tensors_in
 
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
@@ -24,7 +25,7 @@ class OpLog(_compat.DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         _compat.resolve_lazy_bits()
-        result = func(*args, **(kwargs or {}))
+        result = describe(func).call(*args, **(kwargs or {}))
         if func is not torch.ops.aten.detach.default:
             frames = [f for f in traceback.extract_stack() if not f.filename.startswith(_LIBRARIES)]
             place = f"  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -150,6 +150,11 @@ class HeldInput:
         del self._guard
         self._hooks = None
 
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        """After the forward: the alias through which it keeps the program's own memory, if it does."""
+        return self._packed.tensor if isinstance(self._packed, Kept) and not self.written else None
+
     def _differs(self, tensor: torch.Tensor, copy: torch.Tensor) -> bool:
         if self._guard.is_stale:
             return True

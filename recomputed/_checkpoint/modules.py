@@ -20,6 +20,7 @@ from recomputed import _compat
 from recomputed._checkpoint.captures import Captures
 from recomputed._checkpoint.originals import Loans, Original
 from recomputed._compat import patches
+from recomputed._memory.aliases import has_alias, has_other_owner
 
 # Small buffers are always copied, since BatchNorm writes its own without changing their versions.
 _SMALL_BYTES = 256 * 1024
@@ -43,6 +44,9 @@ class _State:
             for name, parameter in _compat.own_parameters(module).items()
             if type(parameter) in _PLAIN and not parameter.is_inference()
         }
+        # Now, since the forward is about to make views of them.
+        self.aliased = [weight for weight, _, _ in self.parameters.values() if _may_be_written_unseen(weight)]
+        self.has_to_finish = _compat.has_closing_hook(module)
         self.buffers = dict(_compat.own_buffers(module))
         self.copies: dict[str, tuple[Original, torch.Tensor]] = {}
         self.versions: dict[str, int] = {}
@@ -77,6 +81,8 @@ class _State:
         for name, (parameter, _, version) in self.parameters.items():
             if _compat.version_of(parameter) == version:
                 self.versions[name] = version
+            else:
+                self.has_to_finish = True
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         module = self.module
@@ -108,14 +114,24 @@ class _State:
             if loans.borrow(original, contents) is None:
                 _compat.own_buffers(self.module)[name] = original.stand_in(contents)
 
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.parameters[name][0] if name in self.parameters else self.buffers[name]  # type: ignore[no-any-return]
+
     def _check_versions(self) -> None:
         for name, version in self.versions.items():
-            tensor = self.parameters[name][0] if name in self.parameters else self.buffers[name]
-            if _compat.version_of(tensor) != version:
+            if _compat.version_of(self.tensor(name)) != version:
                 raise CheckpointError(
                     f"{type(self.module).__name__}.{name} has been modified by an inplace operation since a "
                     "checkpoint region read it, so its replay would differ. Update it after backward."
                 )
+
+
+def _may_be_written_unseen(weight: torch.Tensor) -> bool:
+    # FSDP2 keeps aliases of the weights that it gathers, and fills them again with the same values.
+    if type(weight) is not torch.nn.Parameter or _compat.may_gather_parameters():
+        return False
+    storage = _compat.memory_of(weight)
+    return storage is not None and (has_alias(storage) or has_other_owner(storage))
 
 
 def _are_names(values: list[object]) -> bool:
@@ -146,6 +162,18 @@ class ModuleStates:
 
     def find_parameter(self) -> torch.Tensor | None:
         return next((p for module in self._found for p in module.parameters() if type(p) in _PLAIN), None)
+
+    def tensors_read(self) -> list[torch.Tensor]:
+        """After the forward: the weights and buffers of which a replay gets no copy."""
+        return [state.tensor(name) for state in self._states.values() for name in state.versions]
+
+    def aliased(self) -> list[torch.Tensor]:
+        return [weight for state in self._states.values() for weight in state.aliased]
+
+    @property
+    def has_to_finish(self) -> bool:
+        """Whether a replay that stopped early would skip a hook, or leave a weight changed."""
+        return any(state.has_to_finish for state in self._states.values())
 
     def note(self, module: Module) -> None:
         if isinstance(module, torch.nn.RNNBase):

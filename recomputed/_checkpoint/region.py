@@ -13,20 +13,22 @@ import torch
 from recomputed import _compat
 from recomputed._checkpoint.call import Call
 from recomputed._checkpoint.copies import copy_of
+from recomputed._checkpoint.draws import DisturbedDraws
 from recomputed._checkpoint.inputs import HeldInput, aliasing_error
 from recomputed._checkpoint.originals import Original
 from recomputed._checkpoint.sessions import Active, Session, activated, session_for_unpack
-from recomputed._memory.packed import Packed, check_version
+from recomputed._memory.packed import Packed, SavedObject, check_version
+from recomputed._record.region_recipe import Receive
 from recomputed._step.caller import current_caller
 
 
 class Slot:
     """What autograd holds for a tensor saved in a region. The region lives for as long as any of these."""
 
-    __slots__ = ("__weakref__", "is_programs_own", "region", "results", "saved")
+    __slots__ = ("__weakref__", "is_programs_own", "region", "results", "saved", "source")
 
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, region: Region, tensor: torch.Tensor) -> None:
+        self.region, self.source = region, SavedObject.of(tensor)
         self.results: dict[Session, Packed] = {}
         #: Whether the tensor needs no gradient, and a replay saves the same one as the forward.
         self.is_programs_own = False
@@ -35,7 +37,8 @@ class Slot:
 
     def unpack(self) -> torch.Tensor:
         self.region.call.note_unpacked()
-        return self.region.unpack(self)
+        replacement = self.source.replacement
+        return self.region.unpack(self) if replacement is None else replacement.unpack()
 
 
 class _Replayed:
@@ -80,6 +83,7 @@ class Region:
         result = self.call.run_forward(args, kwargs, self.pack)
         for held, tensor in zip(inputs, tensors, strict=True):
             held.end_forward(tensor)
+        self.call.guards.add_inputs([held.tensor for held in inputs if held.tensor is not None])
         if any(held.written for held in inputs):
             self.call.obstacle = self.call.obstacle or aliasing_error(
                 tensors, [held.written for held in inputs]
@@ -90,7 +94,7 @@ class Region:
     @_compat.not_users_hook
     def pack(self, tensor: torch.Tensor) -> Slot:
         self.call.note_saved(tensor)
-        slot = Slot(self)
+        slot = Slot(self, tensor)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -157,11 +161,18 @@ class Region:
 
         # The inputs may be the saved tensors of an outer region, which this session then replays too.
         with activated(active), torch.profiler.record_function("recomputed::replay region"):
-            with torch.inference_mode(False), _compat.with_subclass_functions():
-                inputs, writable = self._get_inputs()
-            self.call.replay(inputs, writable, receive, max(needed), active)
+            try:
+                self._call_again(receive, max(needed), active)
+            except DisturbedDraws:
+                self.call.draws.must_be_private = True
+                self._call_again(receive, max(needed), active)
         for slot, result in results.items():
             slot.results[session] = result
+
+    def _call_again(self, receive: Receive, last_needed: int, active: Active) -> None:
+        with torch.inference_mode(False), _compat.with_subclass_functions():
+            inputs, writable = self._get_inputs()
+        self.call.replay(inputs, writable, receive, last_needed, active)
 
     def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
         writable = [held.written or not self.call.finished for held in self._inputs]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointError
 
 from recomputed import _compat
 from recomputed._checkpoint.call import Call
@@ -31,6 +33,11 @@ def _clear_all(caches: list[dict[Any, Any]]) -> None:
         cache.clear()
 
 
+def _has_saves(reference: weakref.ref[Step]) -> bool:
+    step = reference()
+    return step is not None and step.has_saves
+
+
 class ScheduledRegion(Region):
     feeds_ledger = True
 
@@ -38,6 +45,7 @@ class ScheduledRegion(Region):
         super().__init__(call)
         call.keeps_inner_inputs = False
         self._step = step
+        call.guards.is_wanted = functools.partial(_has_saves, weakref.ref(step))
         #: Set when it has to replay like a region on its own.
         self._saved_inputs: list[Taken | Kept] | None = None
         self._restored: dict[Session, list[weakref.ref[Value]]] = {}
@@ -88,6 +96,8 @@ class ScheduledRegion(Region):
     def unpack(self, slot: Slot) -> torch.Tensor:
         if slot.saved is None:
             return super().unpack(slot)
+        if self.call.failure is not None:
+            raise CheckpointError(*self.call.failure)
         self.call.is_due = True
         active = explicit_session()
         if active is not None and active.session.id is not None:

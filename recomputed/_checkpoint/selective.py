@@ -15,6 +15,7 @@ from recomputed import _compat
 from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.limit import UNLIMITED
 from recomputed._checkpoint.call import surroundings
+from recomputed._checkpoint.draws import generator_of, in_use_for
 from recomputed._checkpoint.policy import OFFLOADS, Policy, PolicyFn, contexts_for_compiler
 from recomputed._checkpoint.policy import SelectiveCheckpointContext as SelectiveCheckpointContext
 from recomputed._checkpoint.state import is_recomputing
@@ -66,9 +67,10 @@ class _Draw(NamedTuple):
 
     def skip(self) -> None:
         # Anywhere else, the generator is not one that the replay has rewound and will put back.
+        generator = in_use_for(self.generator)
         with _compat.unobserved():
-            if torch.equal(self.generator.get_state(), self.before):
-                generators.set_state(self.generator, self.after)
+            if torch.equal(generator.get_state(), self.before):
+                generators.set_state(generator, self.after)
 
 
 class _Entry(NamedTuple):
@@ -136,9 +138,10 @@ class _Caching(_Counting):
         kwargs = kwargs or {}
         if func in SAC_IGNORED_OPS:
             return func(*args, **kwargs)
-        generator = _generator_of(describe(func), args, kwargs)
+        op = describe(func)
+        generator = generator_of(op, args, kwargs) if op.is_random else None
         before = None if generator is None else generator.get_state()
-        result = func(*args, **kwargs)
+        result = op.call(*args, **kwargs)
         answer = self._policy.ask(False, result, func, args, kwargs)
         key = self._key(func, args)
         # When an outer region's replay runs this forward again, nothing will read its cache.
@@ -178,7 +181,7 @@ class _Skipping(_Counting):
         key = self._key(func, args)
         entry = key and self._take(key)
         if entry is None:
-            result = func(*args, **kwargs)
+            result = describe(func).call(*args, **kwargs)
         else:
             leaves = [self._load(leaf, func) if type(leaf) is _Cached else leaf for leaf in entry.leaves]
             result = _compat.tree_unflatten(leaves, entry.structure)
@@ -250,19 +253,6 @@ def _store(tensor: torch.Tensor, answer: CheckpointPolicy, step: Step | None) ->
 def _is_dropped(leaf: Any) -> bool:
     """Running the op is then the way to get it: rebuilding it could lead back into this very replay."""
     return type(leaf) is _Cached and not isinstance(leaf.packed, Kept | Hooked) and leaf.packed.is_dropped()
-
-
-def _generator_of(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Generator | None:
-    if not op.is_random:
-        return None
-    generator: torch.Generator | None = op.argument("generator", args, kwargs)
-    if generator is not None:
-        return generator
-    tensors = tensors_in(args)
-    device = offload.device_for(
-        kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-    )
-    return device.default_generator() if device else None
 
 
 @functools.cache

@@ -53,6 +53,15 @@ def sole_owners(addresses: Iterable[int]) -> Iterator[bool]:
 _IS_ONE = (1).__eq__
 
 
+def count_tensors_on(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata) - 1  # type: ignore[no-any-return]
+
+
+#: `.data` as torch defines it, whatever `patches.around_data` has put in its place.
+get_data: Callable[[torch.Tensor], torch.Tensor] = _C.TensorBase.data.__get__
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
+
+
 def _key_set(*keys: Any) -> Any:
     return functools.reduce(operator.or_, map(_C.DispatchKeySet, keys))
 
@@ -95,6 +104,13 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         return tensor.untyped_storage() if _C._has_storage(tensor) else None
 
 
+def memory_of(subject: object) -> torch.UntypedStorage | None:
+    """The storage that holds a tensor's elements, if it has such a one, or else the storage that is given."""
+    if isinstance(subject, torch.Tensor):
+        return storage_of(subject) if has_plain_storage(subject) else None
+    return subject if isinstance(subject, torch.UntypedStorage) else None
+
+
 # Ops
 
 
@@ -110,6 +126,11 @@ def tunes_convolutions() -> bool:
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def is_made_of_ops(op: Any) -> bool:
+    """Whether one kernel serves all devices, which it can only do by calling other ops."""
+    return bool(op.has_kernel_for_dispatch_key(_Key.CompositeExplicitAutograd))
 
 
 def kernel_of(op: Any) -> Callable[..., Any]:
@@ -149,6 +170,11 @@ def below_modes(op: Any, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
     """The op's kernel for these tensors. Dispatch modes do not see this call, but see those that it makes."""
     keys = functools.reduce(operator.or_, map(_C._dispatch_keys, tensors))
     return functools.partial(op.redispatch, keys & _C._dispatch_keyset_full_after(_Key.Python))
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ kernel that breaks `op` into other ops."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def detach_below_autograd(tensor: torch.Tensor) -> torch.Tensor:
@@ -230,6 +256,20 @@ def set_dispatch_modes(modes: Sequence[Any]) -> None:
         _C._push_on_torch_dispatch_stack(mode)
 
 
+@contextlib.contextmanager
+def without_own_modes() -> Iterator[None]:
+    modes = dispatch_modes()
+    others = [mode for mode in modes if not isinstance(mode, DispatchMode)]
+    if len(others) == len(modes):
+        yield
+        return
+    try:
+        set_dispatch_modes(others)
+        yield
+    finally:
+        set_dispatch_modes(modes)
+
+
 def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
@@ -261,12 +301,35 @@ pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_def
 #: The id of the backward call that this thread works for, or -1.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-running_node: Callable[[], Any] = _C._current_autograd_node
 #: Off inside the forward of a custom `autograd.Function`, and on under a plain `no_grad`.
 forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 profiler_enabled: Callable[[], bool] = _C._autograd._profiler_enabled
 graph_exec_group: Callable[[], Any] = _C._get_graph_exec_group
+
+
+def running_node() -> Any:
+    return _freed_in_turn(_C._current_autograd_node())
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    return _freed_in_turn(tensor.grad_fn)
+
+
+def node_number_of(tensor: torch.Tensor) -> int | None:
+    node = node_of(tensor)
+    return None if node is None else int(node._sequence_nr())
+
+
+def _freed_in_turn(node: Any) -> Any:
+    """Use it for each node that the library looks at, or a long graph overflows the stack when it is freed.
+
+    torch frees a chain of nodes in a loop, but by recursion once Python has seen them (torch 2.13 on). Python
+    bounds the depth to which it frees nested tuples. So the node's last references to the next ones go there.
+    """
+    if node is not None:
+        node.metadata["recomputed.next"] = node.next_functions
+    return node
 
 
 def not_users_hook(pack: _F) -> _F:
@@ -398,6 +461,17 @@ class ModuleWrapper(functools.partial):  # type: ignore[type-arg]
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_closing_hook(module: torch.nn.Module) -> bool:
+    """Whether a forward hook has to run at the end of every call, or may undo what a pre-hook has done."""
+    if module._forward_hooks_always_called or torch.nn.modules.module._global_forward_hooks_always_called:
+        return True
+    # FSDP2's pair allows for a replay that stops between them.
+    return bool(module._forward_pre_hooks) and any(
+        not getattr(hook, "__module__", "").startswith("torch.distributed.")
+        for hook in module._forward_hooks.values()
+    )
 
 
 def is_compiled_module(module: torch.nn.Module) -> bool:

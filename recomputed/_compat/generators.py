@@ -11,9 +11,9 @@ This holds for torch 2.11 to 2.14.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+
+from recomputed import _compat
 
 #: The op that seeds a new buffer, and the one that runs a net, and writes its `dropout_state`.
 SEED_RNN = torch.ops.aten._cudnn_init_dropout_state.default
@@ -34,5 +34,5 @@ def ask_for_rnn_reseed(generator: torch.Generator) -> None:
 
 
 def is_from_rnn_with_dropout(tensor: torch.Tensor) -> bool:
-    node: Any = tensor.grad_fn
+    node = _compat.node_of(tensor)
     return type(node).__name__ == "CudnnRnnBackward0" and bool(node._saved_dropout and node._saved_train)

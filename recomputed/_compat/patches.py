@@ -152,6 +152,27 @@ def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:
     return Patch(install)
 
 
+class _Data(property):
+    """`__torch_function__` is handed this object's `__get__`, and asks its owner for a name."""
+
+    __name__ = "data"
+
+
+def around_data(get: Callable[..., torch.Tensor], set: Callable[..., None]) -> Patch:
+    """Have `tensor.data` call these two."""
+    owner: Any = torch.Tensor
+
+    def remove() -> bool:
+        del owner.data
+        return True
+
+    def install() -> Callable[[], bool]:
+        owner.data = _Data(get, set)
+        return remove
+
+    return Patch(install)
+
+
 def around_module_call(module: torch.nn.Module, around: Callable[..., Any]) -> Patch:
     """Have `module(...)` call `around(call, ...)`, where `call` runs its hooks and its `forward`.
 

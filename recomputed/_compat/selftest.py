@@ -21,7 +21,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from recomputed import _compat
-from recomputed._compat import patches, settings
+from recomputed._compat import patches, settings, spectra
 
 _OLDEST, _NEWEST = "2.11", "2.16"
 _REMEDY = f"Install a torch from {_OLDEST} to {_NEWEST}, or a newer recomputed."
@@ -37,6 +37,7 @@ def check_torch() -> None:
     global _has_warned
     with _lock:
         faults = _faults() or _fsdp_faults(_fsdp_use())
+        spectra.install()
     if faults:
         raise RuntimeError(
             f"recomputed cannot keep gradients exact under torch {torch.__version__}: {faults}. {_REMEDY}"
@@ -98,7 +99,7 @@ def _run(checks: dict[str, Callable[[], bool]]) -> list[str]:
     return faults
 
 
-def _follows(read: Callable[[], Any], write: Callable[[Any], None]) -> bool:
+def _follows(read: Callable[[], Any], write: Callable[[Any], object]) -> bool:
     """Only a switch is turned over: writing a backend or a precision can warn, or change other settings."""
     before = read()
     if not isinstance(before, bool):

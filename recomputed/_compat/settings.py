@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,8 +13,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 _C: Any = torch._C
+# From its bits, because parsing or arithmetic would give 0 if denormals are flushed at import.
+(_DENORMAL,) = struct.unpack("<d", (1).to_bytes(8, "little"))
 
-Setting = tuple[Callable[[], Any], Callable[[Any], None]]
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 #: The private functions that this torch should have and lacks. The self-test refuses to go on without them.
@@ -74,7 +77,13 @@ def _set_deterministic(on: bool) -> None:
     _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only())
 
 
+def flushes_denormals() -> bool:
+    """torch has no getter. It is a flag of this thread's processor, so Python's floats obey it too."""
+    return bool(_DENORMAL == 0)
+
+
 GENERAL_SETTINGS: list[Setting] = [
+    (flushes_denormals, torch.set_flush_denormal),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
 ]

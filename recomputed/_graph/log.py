@@ -96,6 +96,8 @@ class Log:
         self.has_lent_values = False
         #: Whether a weight that the step reads may be updated inside its backward.
         self.has_hooked_weight = False
+        #: Whether the step's block has ended, so that no write is seen any more.
+        self.has_left_block = False
         self.is_open = True
         #: Why no later step can follow these rows.
         self.obstacle: str | None = None

@@ -104,6 +104,8 @@ class Context(enum.IntFlag):
     IN_OPAQUE_FUNCTION = auto()
     #: In what is excluded, or in a Function that autograd does not record.
     IN_UNRECORDED_CODE = auto()
+    #: It is a custom op, and autocast is on in its kernel.
+    AUTOCAST = auto()
 
 
 class Trait(enum.IntFlag):

@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         dtype, shape, stride, offset = self
-        return _empty(dtype, storage.device).data.set_(storage, offset, shape, stride)
+        return _compat.get_data(_empty(dtype, storage.device)).set_(storage, offset, shape, stride)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +63,7 @@ def _empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 def make_witness(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that shares the version counter of `tensor`, and none of its memory. Call it unobserved."""
     witness = tensor.detach()
-    witness.data = _empty(tensor.dtype, tensor.device)
+    _compat.set_data(witness, _empty(tensor.dtype, tensor.device))
     return witness
 
 

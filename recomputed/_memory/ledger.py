@@ -148,6 +148,11 @@ class Ledger:
                     value.info.outlived_forward = True
                     if value.recipe is not None or (value.uses and not value.is_lent):
                         self._cut_off(value)
+                    elif value.is_lent and not value.info.may_stay_lent:
+                        # Earlier steps let go of it by now, so what was made from it has left no checksum.
+                        value.info.may_stay_lent = True
+                        if value.claims:
+                            self.verifier.suspect_writes(table)
         shortage, self._shortage = self._shortage, None
         if shortage is not None:
             raise shortage.error(table, self.limit)

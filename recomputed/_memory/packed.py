@@ -75,6 +75,37 @@ class Kept:
         return self.tensor
 
 
+class SavedObject(weakref.ref):  # type: ignore[type-arg]
+    """Leads from the object that autograd has saved to that save, for `_step/rebinding.py`."""
+
+    __slots__ = ("next_node", "replacement")
+
+    next_node: int
+    #: What backward gets instead, once the object has been given other data.
+    replacement: Packed | None
+
+    @staticmethod
+    def of(tensor: torch.Tensor, next_node: int | None = None) -> SavedObject:
+        source = SavedObject(tensor)
+        source.next_node = _compat.next_node_number() if next_node is None else next_node
+        source.replacement = None
+        return source
+
+
+class Followed(Kept):
+    """Like `Kept`, and it also follows `tensor.data = other`."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, tensor: torch.Tensor, *, views_a_weight: bool = False) -> None:
+        super().__init__(tensor, views_a_weight=views_a_weight)
+        self._source = None if self.tensor is tensor else SavedObject.of(tensor)
+
+    def unpack(self, role: str = "A saved tensor") -> torch.Tensor:
+        tensor, source = super().unpack(role), self._source
+        return tensor if source is None or source.replacement is None else source.replacement.unpack()
+
+
 class Hooked:
     """A tensor that was handed to someone else's saved-tensor hooks."""
 

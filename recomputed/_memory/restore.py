@@ -117,7 +117,9 @@ class _Replay:
     def read(self, value: Value) -> torch.UntypedStorage:
         if (value.state is PARAMETER or value.is_lent) and not value.is_readable_in_place():
             raise _why_lost(self._ledger, value)
-        return self._table.read(value)
+        storage = self._table.read(value)
+        self._ledger.verifier.check_source(value, storage)
+        return storage
 
     def take(self, value: Value) -> torch.UntypedStorage:
         storage = self.read(value)

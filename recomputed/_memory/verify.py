@@ -29,9 +29,11 @@ from torch.utils.checkpoint import CheckpointError
 
 from offload import Device
 from offload.errors import suppress_out_of_memory
+from recomputed import _compat
 from recomputed._graph.log import ValueInfo
 from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
 from recomputed._graph.rows import Row
+from recomputed._memory.aliases import has_alias, has_other_owner
 from recomputed._memory.checksums import Checksum, checksum, mismatches
 from recomputed._memory.geometry import Geometry, copy_bytes
 from recomputed._memory.lineage import Chain, chain_to, reads_lent_value
@@ -46,6 +48,11 @@ _log = logging.getLogger("recomputed")
 _FREE_REPLAYS, _REPLAYS_PER_OP = 256, 2
 # Opaque code returns seeds and counters that it has not filled, and keeping them costs nothing.
 _SCRAP_BYTES = 64
+_UNSEEN_WRITES = (
+    "A fused optimizer, .data, NumPy and pointers write with no new version. Write weights and inputs after "
+    "the last backward, or by torch ops inside the scheduler's block and outside backward, where the old "
+    "values are copied first."
+)
 
 
 class Expected(NamedTuple):
@@ -75,10 +82,66 @@ class Verifier:
         self._refused: set[object] = set()
         self._pending: list[_Comparison] = []
         self._replays = 0
+        #: Whether the program has a way to write unseen what replays read or make.
+        self.suspects_writes = False
+        self.has_dropped_unchecked = False
+        #: The storages of all weights so far.
+        self.weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._weight_values: weakref.WeakSet[Value] = weakref.WeakSet()
+        #: Whether this step has met a new weight with other tensors on its memory. They may be mere views.
+        self._has_doubts = False
+        #: For what unchecked drops would be rebuilt from, as it was when the suspicion arose.
+        self._sources: weakref.WeakKeyDictionary[Value, Checksum] = weakref.WeakKeyDictionary()
 
     def begin_step(self) -> None:
-        self._replays = 0
+        self._replays, self._has_doubts = 0, False
         self.codes.begin_step()
+
+    def add_weight(self, table: Table, value: Value, tensor: torch.Tensor) -> None:
+        """`tensor` is the weight, or a view of it."""
+        self._weight_values.add(value)
+        storage = tensor.untyped_storage()
+        if storage not in self.weights:
+            self.weights.add(storage)
+            self._has_doubts |= has_alias(storage, 1 + (_compat.base_of(tensor) is not None))
+            if has_other_owner(storage):
+                self.suspect_writes(table)
+
+    def has_aliased_weight(self) -> bool:
+        """Ask when no graph is alive, as that holds views of weights."""
+        return any(map(has_alias, self.weights))
+
+    def end_block(self, table: Table, *, is_graph_gone: bool) -> None:
+        if self.has_aliased_weight() if is_graph_gone and self._has_doubts else self._sources_in_place(table):
+            self.suspect_writes(table)
+
+    def suspect_writes(self, table: Table) -> None:
+        """From now on every drop leaves a checksum. For those made so far, their sources get one."""
+        if self.suspects_writes:
+            return
+        self.suspects_writes = True
+        if self.has_dropped_unchecked:
+            self.codes.has_changed = True
+            table.streams.join()
+            for value in self._sources_in_place(table):
+                assert value.storage is not None
+                self._sources[value] = checksum(self._device, value.storage)
+
+    def _sources_in_place(self, table: Table) -> list[Value]:
+        """What dropped values would be rebuilt from, and the program can still write."""
+        shared = (value for value in table.shared if value.recipe is None or value.info.is_filled)
+        weights = (value for value in self._weight_values if value.weight and value.storage is not None)
+        return [value for value in (*shared, *weights) if value.claims]
+
+    def check_source(self, value: Value, storage: torch.UntypedStorage) -> None:
+        """A replay is about to read it."""
+        before = self._sources.get(value) if self._sources else None
+        if before is not None and mismatches(self._device, [(before, checksum(self._device, storage))]):
+            what = f"a parameter of shape {tuple(value.weight.owner.shape)}" if value.weight else "a tensor"
+            raise CheckpointError(
+                f"A dropped tensor cannot be rebuilt: {what} that it was made from has been modified in "
+                f"place since the forward. {_UNSEEN_WRITES}"
+            )
 
     def allows(self, table: Table, value: Value, room_bytes: int) -> bool:
         """Whether `value` may be dropped, as far as a replay can show now."""
@@ -88,6 +151,8 @@ class Verifier:
         if recipe.is_region or site is None:
             return True
         if _is_scrap(value) or (code is not None and code.exclusion is not None):
+            return False
+        if self.suspects_writes and not value.info.is_filled:  # It could leave no checksum.
             return False
         places = site, _refusal(value.info, value.log.infos)
         if not self._refused.isdisjoint(places):
@@ -113,10 +178,14 @@ class Verifier:
         recipe = value.recipe
         assert recipe is not None
         is_checked = value.info.is_filled and recipe.is_comparable(value) and not _is_scrap(value)
-        if value in self.expected or not is_checked:
+        if value in self.expected:
             return
-        is_lasting = self.codes.is_relied_on or reads_lent_value(value)
-        if is_lasting or not (recipe.is_region or _visit(value) in self._matched):
+        is_exposed = self.suspects_writes or self.codes.is_relied_on or value.log.has_left_block
+        is_lasting = is_checked and (is_exposed or reads_lent_value(value))
+        self.has_dropped_unchecked |= not is_lasting
+        if not is_checked:
+            return
+        if is_lasting or self._has_doubts or not (recipe.is_region or _visit(value) in self._matched):
             view = recipe.view_of(value)
             self.expected[value] = Expected(
                 checksum(self._device, _original(table, value), view), view, is_lasting
@@ -194,9 +263,9 @@ class Verifier:
             )
         else:
             message += (
-                "Its kernel does not repeat itself, or something has written that tensor or its inputs "
-                "through a pointer: call such code from an autograd.Function. Results from that place in the "
-                "program are no longer recomputed, so zero the gradients and run the step again."
+                "Its kernel does not repeat itself, or that tensor or one that it was made from has been "
+                f"written. {_UNSEEN_WRITES} Launch kernels from an autograd.Function. Results from that "
+                "place in the program are no longer recomputed, so zero the gradients and run the step again."
             )
         raise CheckpointError(message)
 

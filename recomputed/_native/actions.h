@@ -2,6 +2,7 @@
 // step departs.
 #pragma once
 
+#include <ATen/SequenceNumber.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -172,8 +173,9 @@ class Actions : public State {
       case Row::SET_POLICY: values[a].policy = b; break;
       case Row::SAVE:
         event.save = static_cast<int64_t>(saves.size());
-        saves.push_back(
-            {a, version_of(event.tensors[0]), Geometry::of(event.tensors[0]), counter_of(event.tensors[0])});
+        saves.push_back({a, version_of(event.tensors[0]), Geometry::of(event.tensors[0]),
+                         counter_of(event.tensors[0]), WeakTensor(event.tensors[0].getIntrusivePtr()),
+                         at::sequence_number::peek()});
         ++clock;
         break;
       case Row::SHARE:

@@ -106,12 +106,28 @@ void bind_state(py::class_<Run, std::shared_ptr<Run>>& run) {
       .def("is_region",
            [](const Run& r, int64_t n) { return r.recipes[n].is_region() && r.recipes[n].is_valid; })
       .def("is_function", [](const Run& r, int64_t n) { return r.recipes[n].is_function(); })
+      .def("is_lent",
+           [](const Run& r, const Storage& storage) {
+             auto found = r.by_address.find(storage.unsafeGetStorageImpl());
+             return found != r.by_address.end() && r.values[r.tracked[found->second].value].is_lent;
+           })
+      .def("next_nodes_at_saves_of",
+           [](const Run& r, const Tensor& tensor) {
+             std::vector<uint64_t> found;
+             for (const Save& save : r.saves)
+               if (save.source._unsafe_get_target() == tensor.unsafeGetTensorImpl())
+                 found.push_back(save.next_node);
+             return found;
+           })
       .def("saves", [](const Run& r) {
         py::list found;
-        for (const Save& save : r.saves)
-          if (save.packed)
-            found.append(py::make_tuple(py::handle(save.packed), save.tracked, fields_of(save.geometry),
-                                        witness(r, save.counter, save.geometry.dtype), save.version));
+        for (const Save& save : r.saves) {
+          if (!save.packed) continue;
+          Tensor source(save.source.lock());
+          found.append(py::make_tuple(py::handle(save.packed), save.tracked, fields_of(save.geometry),
+                                      witness(r, save.counter, save.geometry.dtype), save.version,
+                                      source.defined() ? py::cast(source) : py::none(), save.next_node));
+        }
         return found;
       });
 }
@@ -121,10 +137,10 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("intercept",
              [](const std::string& name, const std::string& overload, int64_t index, bool is_view,
                 bool is_collective, bool is_random, bool is_in_place, bool is_repeatable,
-                bool overwrites_first, int switch_position, int generator_position) {
+                bool overwrites_first, bool is_custom, int switch_position, int generator_position) {
                if (auto handle = c10::Dispatcher::singleton().findSchema({name, overload}))
                  intercept({index, *handle, is_view, is_collective, is_random, is_in_place, is_repeatable,
-                            overwrites_first, switch_position, generator_position});
+                            overwrites_first, is_custom, switch_position, generator_position});
              });
   module.def("attach", [](py::handle mode, Run* run) {
     thread_mode = mode.ptr();

@@ -78,7 +78,8 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
         Context::GRAD * c10::GradMode::is_enabled() | Context::OUTSIDE_FUNCTION * is_outside_function |
         Context::DETERMINISTIC *
             (context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly()) |
-        Context::TUNES_CONVOLUTIONS * context.benchmarkCuDNN() | Context::SWITCH * is_switched_on | place;
+        Context::TUNES_CONVOLUTIONS * context.benchmarkCuDNN() | Context::SWITCH * is_switched_on |
+        Context::AUTOCAST * (op.is_custom && is_autocast_on()) | place;
     auto error = run_event([&] {
       const bool returns = is_logged && !is_at_end() && rows_[position].d;
       if (is_logged && !begin(Row::CALL, op.index, flags, event, 0, op.overwrites_first)) return;
@@ -181,6 +182,7 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
   // Called by a finalizer, so it waits for nothing and raises nothing.
   void release(int64_t index) {
     saves[index].packed = nullptr;
+    saves[index].source.reset();
     if (is_over) return;
     released_.insert(index);
     if (depth_) return;
@@ -233,6 +235,11 @@ class Run : public Actions, public std::enable_shared_from_this<Run> {
     PyObject* result = PyObject_Vectorcall(function.ptr(), &argument, argument != nullptr, nullptr);
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result).ptr() == Py_True;
+  }
+
+  static bool is_autocast_on() {
+    return !c10::impl::tls_is_dispatch_keyset_excluded(
+        c10::DispatchKeySet({c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}));
   }
 
   static bool is_nonzero(const c10::IValue& value) {

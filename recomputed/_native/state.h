@@ -13,7 +13,7 @@ namespace recomputed {
 struct Op {
   int64_t index;
   c10::OperatorHandle handle;
-  bool is_view, is_collective, is_random, is_in_place, is_repeatable, overwrites_first;
+  bool is_view, is_collective, is_random, is_in_place, is_repeatable, overwrites_first, is_custom;
   int switch_position, generator_position;
 };
 
@@ -69,6 +69,9 @@ struct Save {
   int64_t tracked, version;
   Geometry geometry;
   c10::VariableVersion counter;
+  // The object that was saved, and the number that autograd had for its next node. See `Source` in Python.
+  WeakTensor source;
+  uint64_t next_node;
   PyObject* packed = nullptr;
 };
 

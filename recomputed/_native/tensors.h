@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <cstring>
+#include <limits>
 
 #include "rows.h"
 
@@ -19,6 +20,7 @@ using at::Tensor;
 using c10::Storage;
 using torch::jit::Stack;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 inline WeakStorage no_storage() { return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>()); }
 inline int64_t size_of(const Storage& storage) { return static_cast<int64_t>(storage.nbytes()); }
@@ -128,12 +130,15 @@ void for_each_tensor(c10::ArrayRef<c10::IValue> values, const Visit& visit, int 
 // Changes whenever a setting does that decides which kernel runs. Python then says what the settings are.
 struct SettingsPrint {
   std::array<char, sizeof(at::Context)> flags{};
-  std::array<int, 8> others{};
+  std::array<int, 9> others{};
 
   bool update() {
     const auto& context = at::globalContext();
-    decltype(others) now{at::get_num_threads(), static_cast<int>(c10::get_default_dtype_as_scalartype())};
-    size_t i = 2;
+    // It counts as zero on a thread that flushes denormals.
+    volatile float denormal = std::numeric_limits<float>::denorm_min();
+    decltype(others) now{at::get_num_threads(), static_cast<int>(c10::get_default_dtype_as_scalartype()),
+                         denormal == 0};
+    size_t i = 3;
     for (auto backend : {at::Float32Backend::MKLDNN, at::Float32Backend::CUDA})
       for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
         now[i++] = static_cast<int>(context.float32Precision(backend, op));

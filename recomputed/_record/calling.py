@@ -29,7 +29,7 @@ def heeding_lazy_bits(kernel: Kernel) -> Kernel:
 
 
 def under_callers_autocast(kernel: Kernel, entry: Any) -> Kernel:
-    """Otherwise the matmuls in a custom op lose their autocast. `entry` is the op that the program calls."""
+    """Otherwise the ops that a kernel calls lose their autocast. `entry` is the op that the program calls."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         kinds = _compat.callers_autocast(entry)
@@ -48,12 +48,13 @@ def under_callers_autocast(kernel: Kernel, entry: Any) -> Kernel:
 
 def _is_inside_another_dispatch() -> bool:
     """Another mode or a subclass has called the op, and would have turned autocast off in any case."""
-    count = 0
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        count += frame.f_code.co_name == "__torch_dispatch__"
+        is_dispatch = frame.f_code.co_name == "__torch_dispatch__"
+        if is_dispatch and not frame.f_globals.get("__name__", "").startswith("recomputed."):
+            return True
         frame = frame.f_back
-    return count > 1
+    return False
 
 
 def bumping_versions(kernel: Kernel, written: Callable[..., list[Any]]) -> Kernel:

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import random
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-import offload
 from recomputed import _compat
-from recomputed._compat import generators, settings
+from recomputed._compat import settings
 from recomputed._compat.autocast import Autocast
 from recomputed._compat.settings import Settings
 
 _COMMON = settings.GENERAL_SETTINGS + settings.HOST_SETTINGS + settings.ATTENTION_SETTINGS
 _ON_HOST = Settings(_COMMON)
 _ON_ACCELERATOR = Settings(_COMMON + settings.ACCELERATOR_SETTINGS)
-
-_Source = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def initialized_accelerator() -> torch.device | None:
@@ -34,14 +28,11 @@ def initialized_accelerator() -> torch.device | None:
 
 
 class Environment:
-    def __init__(
-        self, leaves: Iterable[object], *, preserve_rng_state: bool, outer: Environment | None
-    ) -> None:
-        leaves = list(leaves)
+    def __init__(self, leaves: Iterable[object], *, outer: Environment | None) -> None:
         self.accelerator = initialized_accelerator()
         devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} | {self.accelerator}
-        accelerators = [device for device in devices if device and device.type not in ("cpu", "meta")]
-        self._autocast = Autocast.current({"cpu", *(device.type for device in accelerators)})
+        self.devices = [device for device in devices if device and device.type not in ("cpu", "meta")]
+        self._autocast = Autocast.current({"cpu", *(device.type for device in self.devices)})
         self._settings = _ON_HOST if self.accelerator is None else _ON_ACCELERATOR
         self._setting_values = self._settings.read()
         self._function_modes = _compat.function_modes()
@@ -50,28 +41,6 @@ class Environment:
         self._dispatch_modes: list[Any] = (
             outer._dispatch_modes if outer else [m for m in _compat.dispatch_modes() if _is_users(m)]
         )
-        self._preserves = preserve_rng_state
-        self._random_states: dict[object, tuple[_Source, Any]] = {}
-        if preserve_rng_state:
-            self._preserve(random, (random.getstate, random.setstate))
-            if (numpy_random := sys.modules.get("numpy.random")) is not None:
-                self._preserve(numpy_random, (numpy_random.get_state, numpy_random.set_state))
-            for device in filter(_is_initialized, accelerators):
-                self._preserve(device, _device_source(device))
-            for leaf in (torch.default_generator, *leaves):
-                if type(leaf) is torch.Generator:
-                    self.preserve_generator(leaf)
-                elif type(leaf) is random.Random:
-                    self._preserve(leaf, (leaf.getstate, leaf.setstate))
-
-    def preserve_generator(self, generator: torch.Generator) -> None:
-        """Call it before the region's first draw from `generator`."""
-        if self._preserves:
-            self._preserve(generator, _generator_source(generator))
-
-    def _preserve(self, key: object, source: _Source) -> None:
-        if key not in self._random_states:
-            self._random_states[key] = source, source[0]()
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         modes, function_modes = _compat.dispatch_modes(), _compat.function_modes()
@@ -88,27 +57,6 @@ class Environment:
         undo.enter_context(self._settings.applied(self._setting_values))
         if self.accelerator is not None:
             undo.enter_context(torch.get_device_module(self.accelerator).device(self.accelerator))
-        # Backwards, so that the earliest state wins where two of them are one generator.
-        for (read, write), state in reversed(self._random_states.values()):
-            undo.callback(write, read())
-            write(state)
-
-
-def _is_initialized(device: torch.device) -> bool:
-    """A fake tensor can name a device that is not there."""
-    module: Any = getattr(torch, device.type, None)
-    return hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()
-
-
-def _generator_source(generator: torch.Generator) -> _Source:
-    return generator.get_state, functools.partial(generators.set_state, generator)
-
-
-def _device_source(device: torch.device) -> _Source:
-    if (known := offload.device_for(device)) is not None:
-        return _generator_source(known.default_generator())
-    module = torch.get_device_module(device)
-    return functools.partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)
 
 
 def _is_users(mode: Any) -> bool:

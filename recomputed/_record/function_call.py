@@ -135,7 +135,7 @@ class FunctionCall:
             self._note_surroundings()
 
     def _note_surroundings(self) -> None:
-        self._environment = Environment(self.tensors[:1], preserve_rng_state=False, outer=None)
+        self._environment = Environment(self.tensors[:1], outer=None)
         given = (each for each in self._objects if isinstance(each, torch.Generator))
         generators = dict.fromkeys((torch.default_generator, self._device.default_generator(), *given))
         self._generators = [(generator, generator.get_state()) for generator in generators]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 import threading
 from collections.abc import Callable
@@ -62,10 +63,19 @@ _LIGHT = {
     *("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "mean", "sum"),
     *("arange", "full", "ones", "zeros", "scalar_tensor", *_SHAPE_READERS, *_OVERWRITERS),
 }
-# These kernels call matmuls that autocast reaches, unless it has a rule for the op that the program calls.
-_AUTOCAST_INSIDE = {
+# These have several results, some of them large, and set every byte of each.
+_FILLED = {
+    *("native_dropout", "native_group_norm", "sort", "topk", "max", "min", "cummax", "cummin"),
+    *("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"),
+}
+# Any kernel may call ops that autocast reaches. These are known to, and a replay has autocast off.
+_AUTOCAST_INSIDE = {"_trilinear", "affine_grid_generator"}
+# These stand in for an op that the program calls. If that has an autocast rule, autocast is off in here.
+_CALLED_BY = {
     "_trilinear": torch.ops.aten.bilinear.default,
-    "affine_grid_generator": torch.ops.aten.affine_grid_generator.default,
+    "_safe_softmax": torch.ops.aten.scaled_dot_product_attention.default,
+    "_cdist_forward": torch.ops.aten.cdist.default,
+    "_euclidean_dist": torch.ops.aten.cdist.default,
 }
 # Attention is tagged as random with or without dropout, BatchNorm writes only in training, and on a CPU only
 # an accumulating `index_put` adds up in a changing order.
@@ -111,6 +121,8 @@ class Op:
     is_attention: bool = False
     #: Its result may depend on backend settings.
     has_backends: bool = True
+    #: Its kernel may call other ops, which autocast would reach.
+    calls_ops: bool = False
     #: It writes its first argument, and nothing else.
     is_in_place: bool = False
     ignores_first_bytes: bool = False
@@ -183,11 +195,14 @@ class Op:
             self.switch = None
         is_plain = bool(is_elementwise or self.flops or name in _COMMON_AND_PLAIN)
         self.is_attention = self.switch == "dropout_p"
-        self.fills_outputs = is_plain and not self.is_attention
+        self.fills_outputs = (is_plain or name in _FILLED) and not self.is_attention
         if not (is_plain or self.is_view):
             self.call = heeding_lazy_bits(self.call)
-        if name in _AUTOCAST_INSIDE:
-            self.call = under_callers_autocast(self.call, _AUTOCAST_INSIDE[name])
+        self.calls_ops = not (is_plain or self.is_view) or (
+            torch.Tag.pointwise in tags and _compat.is_made_of_ops(func)
+        )
+        if self.calls_ops:
+            self.call = under_callers_autocast(self.call, _CALLED_BY.get(name, func))
 
     def written_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [self.argument(name, args, kwargs) for name in self.written]
@@ -211,6 +226,11 @@ class Op:
         return not self.is_erratic
 
     @property
+    def is_custom(self) -> bool:
+        """Whether it is another library's op, and one whose schema allows a replay."""
+        return self.is_foreign and self.is_replayable
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether it can be tried again after it ran out of memory. Others may have got half way."""
         return not self.is_foreign and (self.is_in_place or not self.written)
@@ -232,6 +252,21 @@ def describe(func: Any) -> Op:
                 BY_INDEX.append(Op(func, _compat.kernel_of(func), len(BY_INDEX)))
                 OPS[id(func)] = BY_INDEX[-1]
     return OPS[id(func)]
+
+
+@functools.cache
+def taking_generator(op: Op) -> Op | None:
+    """The op itself if it can be given a generator, or else its overload that can, as `rand` has one."""
+    if "generator" in op.positions:
+        return op
+    packet = op.func.overloadpacket
+    for func in (getattr(packet, name) for name in packet.overloads()):
+        arguments = _compat.schema_of(func).arguments
+        others = [(a.name, a.type) for a in arguments if not (a.name == "generator" and a.kwarg_only)]
+        is_same = others == [(a.name, a.type) for a in _compat.schema_of(op.func).arguments]
+        if is_same and len(others) < len(arguments):
+            return describe(func)
+    return None
 
 
 CLONE, CAST = describe(torch.ops.aten.clone.default), describe(torch.ops.aten._to_copy.default)

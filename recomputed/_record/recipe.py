@@ -15,7 +15,7 @@ from recomputed._compat.settings import Settings
 from recomputed._graph.rows import Row
 from recomputed._memory.geometry import Geometry
 from recomputed._memory.values import Recipe, Value, Workspace
-from recomputed._record.ops import Op
+from recomputed._record.ops import Op, taking_generator
 from recomputed._record.randomness import Draw
 
 _SEED_BYTES = 16
@@ -70,7 +70,7 @@ class OpRecipe(Recipe):
 
     @property
     def sets_global_random_state(self) -> bool:
-        return self.draw is not None and "generator" not in self.op.positions
+        return self.draw is not None and taking_generator(self.op) is None
 
     def is_comparable(self, value: Value) -> bool:
         return value.info.is_filled or not (self.op.is_attention and value.nbytes <= _SEED_BYTES)
@@ -103,17 +103,19 @@ class OpRecipe(Recipe):
                 zip(self.kwargs, _revive(self.kwargs.values(), operands, workspace, written), strict=True)
             )
 
+        op = self.op if self.draw is None else taking_generator(self.op) or self.op
+
         def run(generator: torch.Generator | None) -> Any:
             if generator is not None:
-                position = self.op.positions["generator"]
+                position = op.positions["generator"]
                 if position < len(args):
                     args[position] = generator
                 else:
                     kwargs["generator"] = generator
-            return workspace.device.launch(self.op.func, args, kwargs)
+            return workspace.device.launch(op.func, args, kwargs)
 
         workspace.log(Row.REPLAY, self.index)
-        result = run_as_before(self.op, self.settings, self.setting_values, self.draw, run)
+        result = run_as_before(op, self.settings, self.setting_values, self.draw, run)
         if written:
             return list(written.values())
         return [tensor.untyped_storage() for tensor in tensors_in(result)]

@@ -29,6 +29,7 @@ _GRAD, _OUTSIDE_FUNCTION, _DETERMINISTIC, _SWITCH, _TUNES, *_ = map(int, Context
 _RECORDED = _GRAD | _OUTSIDE_FUNCTION
 _IN_PLAIN_FUNCTION, _IN_OPAQUE_FUNCTION = int(Context.IN_PLAIN_FUNCTION), int(Context.IN_OPAQUE_FUNCTION)
 _IN_FUNCTION = _IN_PLAIN_FUNCTION | _IN_OPAQUE_FUNCTION
+_AUTOCAST = int(Context.AUTOCAST)
 
 
 class _Call:
@@ -49,6 +50,8 @@ class _Call:
             | _TUNES * _compat.tunes_convolutions()
             | place
         )
+        if op.is_custom and _compat.callers_autocast(op.func):
+            self.context |= _AUTOCAST
         self.is_recorded = self.context & _RECORDED == _RECORDED
         if place:
             self.is_recorded = place == _IN_PLAIN_FUNCTION and not op.is_view
@@ -115,7 +118,7 @@ class Recorder:
                 info.backward_ratio = min(sum(t.requires_grad and t.dim() > 1 for t in call.tensors), 2.5)
         if call.recipe is not None and info is not None:
             call.recipe.draw = draw
-            info.site = info.site or _call_site()
+            info.site = info.site or _call_site(op)
             info.visit = self.visits[info.site] = self.visits.get(info.site, 0) + 1
         return result
 
@@ -126,7 +129,7 @@ class Recorder:
         ):
             return False
         # A replay has autocast off, and a custom op's kernel would notice.
-        if op.is_foreign and call.tensors and not _compat.callers_autocast(op.func):
+        if op.is_foreign and call.tensors and not context & _AUTOCAST:
             code = self._storages.codes.get(op, str(op))
             call.code = None if code.exclusion else code
             if code.exclusion:
@@ -297,9 +300,10 @@ class Recorder:
                 self._storages.disturb(tracked)
 
 
-def _call_site() -> int:
+def _call_site(op: Op) -> int:
     """The whole stack counts: its innermost frames are torch's, and the same for every `nn.Linear`."""
-    places = []
+    # A replay that has matched with autocast off says nothing of the same place with autocast on.
+    places: list[object] = [*_compat.callers_autocast(op.func)] if op.calls_ops else []
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         places.append((id(frame.f_code), frame.f_lasti))

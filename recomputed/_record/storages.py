@@ -235,6 +235,8 @@ class Storages:
         owner = _compat.base_or_self(tensor)
         self.table.make_weight(value, Weight(owner, _compat.version_of(owner), tracked.storage))
         self.ledger.limit.census.add_weight(owner)
+        if not self.is_gathered(value):
+            self.ledger.verifier.add_weight(self.table, value, tensor)
         if owner.requires_grad:
             self.ledger.limit.outlook.note(owner.nbytes)
         tracked.weights = {**(tracked.weights or {}), id(owner): value}

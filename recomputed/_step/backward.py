@@ -100,7 +100,7 @@ def _hand_out(step: Step, saved: Saved, context: int) -> torch.Tensor:
         return saved.geometry.on(storage)
     # It may be written or saved again, and sharing the version counter lets that be noticed.
     tensor = saved.witness.detach()
-    tensor.data = saved.geometry.on(storage)
+    _compat.set_data(tensor, saved.geometry.on(storage))
     step.storages.retrack(tracked, storage)
     return tensor
 

@@ -18,7 +18,7 @@ from recomputed._compat.patches import Patch
 from recomputed._graph.log import ValueInfo
 from recomputed._graph.rows import Context
 from recomputed._memory.ledger import Ledger
-from recomputed._memory.packed import Kept, Packed
+from recomputed._memory.packed import Followed, Packed
 from recomputed._native import build, pool
 from recomputed._step import pressure
 from recomputed._step.step import Step
@@ -158,7 +158,7 @@ class Block:
         step = self.step
         if (step is None or tensor.device != step.storages.torch_device) and type(tensor) in _PLAIN_TYPES:
             step = self.step_for(tensor)
-        return Kept(tensor) if step is None else step.pack(tensor)
+        return Followed(tensor) if step is None else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:
         self.is_open = False

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -27,9 +28,12 @@ class Caller:
 
     def __init__(self, device: Device | None) -> None:
         self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         Caller.ever_made = True
         self._device = device
         self.cancelled = False
+        #: Set while the loop is held, and lets it go on.
+        self._release: threading.Event | None = None
 
     def check(self) -> None:
         if self.cancelled:
@@ -48,6 +52,8 @@ class Caller:
 
         The loop's thread may need the ledger's lock, so the calling thread must not hold it.
         """
+        if self._release is not None:
+            return work()
         future: concurrent.futures.Future[_T] = concurrent.futures.Future()
         same_stream = self.on_this_stream()
 
@@ -66,6 +72,28 @@ class Caller:
             return future.result()
         finally:
             future = None  # type: ignore[assignment]  # An error's traceback holds this frame.
+
+    def hold_loop(self) -> bool:
+        """Keep the loop's tasks from running until `release_loop`. Return whether this call has done that."""
+        if self._release is not None or threading.get_ident() == self._thread:
+            return False
+        is_held, release = threading.Event(), threading.Event()
+
+        def wait() -> None:
+            is_held.set()
+            release.wait()
+
+        self._release = release
+        self._loop.call_soon_threadsafe(wait)
+        while not is_held.wait(1):
+            if self._loop.is_closed():
+                raise BackwardCancelled("The loop that awaited this backward has closed.")
+        return True
+
+    def release_loop(self) -> None:
+        release, self._release = self._release, None
+        if release is not None:
+            release.set()
 
 
 def current_caller() -> Caller | None:

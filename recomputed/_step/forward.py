@@ -12,7 +12,7 @@ from recomputed._graph.log import OUTSIDE
 from recomputed._graph.rows import KEEP, RECOMPUTE, RegionNote, Row
 from recomputed._memory.geometry import Geometry, make_witness
 from recomputed._memory.lineage import missing_ancestry
-from recomputed._memory.packed import Kept
+from recomputed._memory.packed import Kept, SavedObject
 from recomputed._memory.values import ABSENT, POLICIES, TrackedStorage, Value, weak_storage
 from recomputed._record.ops import CAST
 from recomputed._record.recipe import Operand, OpRecipe
@@ -58,6 +58,7 @@ def pack(
     step.log.add(Row.SAVE, tracked.index)
     step.log.save_count += 1
     saved = add_save(step, step.log.save_count - 1, tracked, Geometry.of(tensor), make_witness(tensor))
+    saved.source = SavedObject.of(tensor)
     if value.state is ABSENT:
         storages.share(tracked, tensor)
         if (

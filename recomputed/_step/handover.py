@@ -8,6 +8,7 @@ from recomputed import _compat
 from recomputed._graph.log import COPY
 from recomputed._graph.rows import FUNCTION_RECIPE, REGION_RECIPE, ROW_LENGTH, RegionNote, Row, Source
 from recomputed._memory.geometry import Geometry
+from recomputed._memory.packed import SavedObject
 from recomputed._memory.values import (
     POLICIES,
     Recipe,
@@ -83,11 +84,12 @@ class _Rebuilder:
             (source,) = part.value.recipe.inputs
             if source.is_lent and source.tracked is not None:
                 source.tracked.parts = [*(source.tracked.parts or ()), part]
-        for packed, index, geometry, witness, version in self._run.saves():
+        for packed, index, geometry, witness, version, tensor, next_node in self._run.saves():
             packed.successor = add_save(
                 step, packed.index, self._tracked[index], Geometry(*geometry), witness
             )
             packed.successor.version = version
+            packed.successor.source = None if tensor is None else SavedObject.of(tensor, next_node)
             self._tracked[index].value.info.saved_until = None
         self._reopen_regions(open_recipes)
         for value in anchors:

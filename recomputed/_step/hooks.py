@@ -21,8 +21,8 @@ from recomputed import _compat
 from recomputed._compat import patches
 from recomputed._memory.packed import (
     Flipped,
+    Followed,
     Hooked,
-    Kept,
     Packed,
     borrow,
     is_borrowed,
@@ -121,7 +121,7 @@ class ThreadHooks(_compat.DispatchMode):
         if block is None:
             if self._outer_hooks is not None:
                 return Hooked(tensor, self._outer_hooks)
-            return Kept(tensor) if tensor.requires_grad else Constant(tensor, Kept(tensor))
+            return Followed(tensor) if tensor.requires_grad else Constant(tensor, Followed(tensor))
         is_function_input = take_announcement(tensor) if announced.tensors else None
         native = self._attached
         packed: Any = native and not is_borrowed(tensor) and native.extension.pack(block.step, tensor)
@@ -130,7 +130,7 @@ class ThreadHooks(_compat.DispatchMode):
         elif not packed:
             packed = block.pack(tensor)
             if (
-                type(packed) is Kept
+                type(packed) is Followed
                 and type(tensor) is torch.Tensor
                 and (tensor.is_conj() or tensor.is_neg())
             ):

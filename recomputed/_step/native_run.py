@@ -48,7 +48,7 @@ def intercept_known_ops(extension: Any) -> None:
             schema = _compat.schema_of(op.func)
             extension.intercept(
                 *(schema.name, schema.overload_name, op.index, op.is_view, op.is_collective, op.is_random),
-                *(op.is_in_place, op.is_repeatable, op.overwrites_first),
+                *(op.is_in_place, op.is_repeatable, op.overwrites_first, op.is_custom),
                 *(op.positions.get(op.switch or "", -1), op.positions.get("generator", -1)),
             )
         _Intercepted.count = op.index + 1

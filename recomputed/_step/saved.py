@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import _compat
 from recomputed._memory.geometry import Geometry
-from recomputed._memory.packed import check_version
+from recomputed._memory.packed import SavedObject, check_version
 from recomputed._memory.values import ABSENT, TrackedStorage
 from recomputed._record.ops import Op
 
@@ -65,13 +65,14 @@ class Taken(Protocol):
 class Saved:
     """A view of a storage in the table. The storage is wanted for as long as one of these lives."""
 
-    __slots__ = ("_finalizer", "geometry", "index", "step", "tracked", "version", "witness")
+    __slots__ = ("_finalizer", "geometry", "index", "source", "step", "tracked", "version", "witness")
 
     def __init__(
         self, step: Step, index: int, tracked: TrackedStorage, geometry: Geometry, witness: torch.Tensor
     ) -> None:
         self.step, self.index, self.tracked = step, index, tracked
         self.geometry, self.witness, self.version = geometry, witness, _compat.version_of(witness)
+        self.source: SavedObject | None = None
         self._finalizer = step.runtime.when_freed(step.release, (index, tracked))
 
     @property
@@ -81,6 +82,8 @@ class Saved:
     def unpack(self) -> torch.Tensor:
         if _compat.version_of(self.witness) != self.version:
             check_version(self.witness, self.version, self.geometry.shape)
+        if self.source is not None and self.source.replacement is not None:
+            return self.source.replacement.unpack()
         return self.load()
 
     def load(self) -> torch.Tensor:

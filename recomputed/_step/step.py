@@ -19,7 +19,7 @@ from recomputed._budget.peak import PeakWatch
 from recomputed._graph.log import Log, ValueInfo
 from recomputed._graph.rows import Context, Row
 from recomputed._memory import invariants
-from recomputed._memory.packed import Kept, is_borrowed
+from recomputed._memory.packed import Followed, Kept, is_borrowed
 from recomputed._memory.queue import Queue
 from recomputed._memory.values import ABSENT, POLICIES, TrackedStorage, Value
 from recomputed._plan.pattern import Script
@@ -52,7 +52,7 @@ class Phase(enum.Enum):
 
 
 def keep(tensor: torch.Tensor) -> Kept:
-    return Kept(tensor, views_a_weight=is_parameter(tensor) and _compat.base_or_self(tensor).is_leaf)
+    return Followed(tensor, views_a_weight=is_parameter(tensor) and _compat.base_or_self(tensor).is_leaf)
 
 
 class Step:
@@ -97,6 +97,35 @@ class Step:
     @property
     def may_save_in_backward(self) -> bool:
         return self.phase is not Phase.NATIVE or self.native is None or self.native.script.saves_in_backward
+
+    @property
+    def has_saves(self) -> bool:
+        return bool(self.saved_storages or (self.native is not None and self.native.run.has_saves))
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether a backward has run, and has left nothing to rebuild."""
+        return self._backward_id != -1 and not self.has_saves
+
+    def reads_in_place(self, storage: torch.UntypedStorage, tensor: torch.Tensor) -> bool:
+        """Whether replays may come to read the program's own memory there: a weight's, or an input's."""
+        if isinstance(tensor, torch.nn.Parameter) or storage in self.ledger.verifier.weights:
+            return True
+        if (native := self.native) is not None:
+            return bool(native.run.is_lent(storage))
+        tracked = self.storages.find(storage)
+        return tracked is not None and tracked.value.is_lent
+
+    def suspect_writes(self) -> None:
+        """The program is about to get a way to write memory unseen. Any thread may call it."""
+        verifier = self.ledger.verifier
+        with self.runtime.lock:
+            # What a replay or a kernel does to its own tensors is that code's business.
+            is_inside = self.runtime.is_working or (self.native and self.native.run.is_inside_event)
+            if not (is_inside or verifier.suspects_writes or self.runtime.is_interrupted):
+                if verifier.has_dropped_unchecked:
+                    self.leave_script("the program has taken a way to write unseen")
+                self.runtime.run(verifier.suspect_writes, self.table)
 
     def infos(self) -> list[ValueInfo]:
         return self.log.infos if self.native is None else self.native.infos()
@@ -315,13 +344,17 @@ class Step:
     # The end
 
     def end_block(self) -> None:
-        self._end(Row.END_BLOCK, Step._end_block)
+        try:
+            self._end(Row.END_BLOCK, Step._end_block)
+        finally:
+            self.log.has_left_block = True
 
     def _end_block(self, _: object) -> None:
         try:
             self.storages.end_forward()
             for tracked in self.ledger.recall_lent_values():
                 self.storages.disturb(tracked)
+            self.ledger.verifier.end_block(self.table, is_graph_gone=not self.has_saves)
         finally:
             self.storages.untrack(keep=lambda value: False)
             self._end_backward()
@@ -343,7 +376,7 @@ class Step:
                     runtime.has_warned_of_thrashing = runtime.inspect(warn_if_thrashing, self)
         if limit.monitor is not None and not self.table.device.is_accelerator:
             evicted = self.stats.evicted or (native is not None and native.script.was_limited)
-            if evicted and not (self.saved_storages or (native is not None and native.run.has_saves)):
+            if evicted and not self.has_saves:
                 # The optimizer comes next, and its large blocks would come on top of what malloc has kept.
                 self.runtime.run(self.ledger.trim)
         if invariants.enabled:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -35,6 +35,9 @@ class Steps:
         #: By device, and by whether `total` binds there.
         self._latest: dict[tuple[offload.Device, bool], Step] = {}
         self._runtimes: dict[tuple[offload.Device, bool], Runtime] = {}
+        #: A live view.
+        self.runtimes = self._runtimes.values()
+        self.before_step: Callable[[Runtime], None] = lambda runtime: None
         self._ends_on_host = False
         self._managing: Managing | None = None
 
@@ -80,6 +83,8 @@ class Steps:
         previous = self._latest.pop(key, None)
         if previous is not None and previous.is_valid:
             previous.pass_on()
+        runtime.recover()
+        self.before_step(runtime)
         self.last = self._latest[key] = Step(runtime, self._policy, self._lookahead)
         return self.last
 

@@ -21,6 +21,24 @@ def through_pointer(tensor):
     return np.ndarray(tuple(tensor.shape), np.float32, memory, 4 * tensor.storage_offset(), strides)
 
 
+def _fused_step(tensor, amount):
+    tensor.grad = torch.full_like(tensor, -amount)
+    torch.optim.SGD([tensor], lr=1, fused=True).step()
+    tensor.grad = None
+
+
+#: Each adds an amount to a tensor on the CPU, and leaves its version as it is.
+WRITES_UNSEEN = {
+    "data": lambda tensor, amount: tensor.data.add_(amount),
+    "fused optimizer": _fused_step,
+    "numpy": lambda tensor, amount: through_numpy(tensor).__iadd__(amount),
+    "dlpack": lambda tensor, amount: np.from_dlpack(tensor.detach()).__iadd__(amount),
+    "capsule": lambda tensor, amount: torch.from_dlpack(torch.to_dlpack(tensor.detach())).add_(amount),
+    "pointer": lambda tensor, amount: through_pointer(tensor).__iadd__(amount),
+    "apply_": lambda tensor, amount: tensor.detach().apply_(lambda value: value + amount),
+}
+
+
 class FillsItsOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, array, allocate=torch.empty_like):

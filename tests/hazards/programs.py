@@ -215,11 +215,52 @@ def _assign_rows(m, x, y):
 
 
 def _rebind_data(m, x, y):
-    """Of a tensor that a recipe has read and autograd has not saved: docs/limits.md has the other case."""
+    """Of a tensor that a recipe has read and autograd has not saved."""
     x = x * 1
     before = x + 1
     x.data = y.data
     return before, x
+
+
+def _rebind_saved(m, x, y):
+    """Saved as one op's result, which does not follow, and as another's input, which does."""
+    x = x.tanh()
+    before = x.sin()
+    x.data = y.data.cos()
+    return before, x
+
+
+def _fused_step(m, x, y):
+    gradient, m.shift.grad = m.shift.grad, torch.ones_like(m.shift)
+    torch.optim.SGD([m.shift], lr=0.25, fused=True).step()
+    m.shift.grad = gradient
+
+
+def _in_backward_unseen(m, x, y):
+    """It changes nothing, so it must be no error."""
+    bias = m.bias
+    return _hooked(x, lambda grad: bias.data.mul_(1).shape and None)
+
+
+@contextlib.contextmanager
+def flushing_denormals(flushes=True):
+    torch.set_flush_denormal(flushes)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _underflow(m, x, y):
+    with flushing_denormals():
+        x = x * 1e-19 * 1e-19
+    return (x * 1e19 * 1e19).sin()
+
+
+def _kernel_in_autocast(m, x, y):
+    """Only some steps have it on."""
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=m.seed > 3):
+        return F.affine_grid(x[None, :2, :3], (1, 1, m.n, m.n), True).float().sum(-1)[0].sin()
 
 
 def _grow(m, x, y):
@@ -287,6 +328,9 @@ PURE = {
     "autocast": _in_autocast,
     "attention": _attend,
     "other settings": _with_other_settings,
+    "underflow": _underflow,
+    "kernel in autocast": _kernel_in_autocast,
+    "spectral norm": lambda m, x, y: x / torch.linalg.matrix_norm(y.detach().nan_to_num().cos(), 2),
     "add shift": lambda m, x, y: (x + m.shift).sin(),
     "add an alias of the bias": lambda m, x, y: (x + m.bias.data).sin(),
     "add mean": lambda m, x, y: (x + m.mean).sin(),
@@ -336,6 +380,9 @@ WRITES = {
     "write detached": lambda m, x, y: x.detach().add_(1),
     "write without grad": _without_grad(lambda m, x, y: x.mul_(0.5)),
     "rebind data": _rebind_data,
+    "rebind what is saved": _rebind_saved,
+    "fused step": _fused_step,
+    "rewrite the bias in backward": _in_backward_unseen,
     "grow": _grow,
     "write in backward": _write_in_backward,
     "new mean": lambda m, x, y: setattr(m, "mean", x.detach().mean(0)),
@@ -401,6 +448,7 @@ HOST_KERNELS = {
     "hidden update": lambda m, x, y: kernels.UpdatesInPlace.apply(x, kernels.through_pointer, m.seed),
     "overwrite saved": lambda m, x, y: kernels.OverwritesWhatItSaved.apply(x * 1, kernels.through_pointer),
     "write through numpy": lambda m, x, y: kernels.through_numpy(x).fill(0.5),
+    "read through a pointer": lambda m, x, y: m.log.append(torch.tensor(kernels.through_pointer(x))),
 }
 ANYWHERE = PURE | VIEWS | SEVERAL | RANDOM | WRITES | FUNCTIONS | ATTRIBUTES | HOOKS | BACKWARDS
 INSTRUCTIONS = ANYWHERE | HOST_KERNELS

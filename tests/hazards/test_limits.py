@@ -40,16 +40,6 @@ def test_a_parameter_written_in_backward_is_not_mistaken_for_its_old_self(device
         loss.backward()
 
 
-def test_new_data_in_a_saved_activation_does_not_reach_backward(device):
-    x = torch.randn(8, device=device, requires_grad=True)
-    with recomputing():
-        y = x * 1
-        loss = y.sin().sum()
-        y.data = torch.zeros_like(y)
-        loss.backward()
-    assert_identical(x.grad, x.detach().cos())
-
-
 def test_a_scheduler_is_refused_inside_torch_func(device):
     scheduler = recomputing()
 
@@ -61,20 +51,6 @@ def test_a_scheduler_is_refused_inside_torch_func(device):
     with pytest.raises(RuntimeError, match=r"cannot be entered inside torch\.func\.grad"):
         torch.func.grad(energy)(x)
     assert_identical(torch.autograd.grad(energy(x), x)[0], x.detach().cos())
-
-
-@pytest.mark.parametrize(
-    ("values_only", "with_vectors"),
-    [
-        (torch.linalg.svdvals, lambda a: torch.linalg.svd(a, full_matrices=False).S),
-        (torch.linalg.eigvalsh, lambda a: torch.linalg.eigh(a).eigenvalues),
-    ],
-)
-def test_a_spectrum_without_gradients_is_computed_with_its_vectors(device, values_only, with_vectors):
-    a = Model(device, 0).batch
-    with recomputing():
-        inside = values_only(a), with_vectors(a)
-    assert_identical(inside, (with_vectors(a),) * 2)
 
 
 def test_a_subclass_is_kept_and_not_counted(device):

@@ -100,3 +100,21 @@ def plain_gradients(block, x):
     """For `x` and then the weights, of the sum of the block's result."""
     block, x = copy.deepcopy(block), x.detach().requires_grad_()
     return torch.autograd.grad(block(x).sum(), [x, *block.parameters()])
+
+
+class Rounding(nn.Linear):
+    """Computes with a rounded weight, and trains the full one."""
+
+    def round(self, *_):
+        self.full = [self.weight.data]
+        self.weight.data = (self.weight.data * 8).round() / 8
+
+    def restore(self, *_):
+        self.weight.data = self.full.pop()
+
+
+def hooked(always_call):
+    layer = Rounding(WIDTH, WIDTH)
+    layer.register_forward_pre_hook(Rounding.round)
+    layer.register_forward_hook(Rounding.restore, always_call=always_call)
+    return layer

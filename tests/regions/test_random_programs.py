@@ -16,8 +16,9 @@ from recomputed import (
     recompute_handle_collector_ctx,
     recompute_session_ctx,
 )
-from tests.regions.programs import TENSOR_BYTES, WIDTH, OpaqueSine, assert_as_plain, batch, directly
-from tests.support import recomputing, scheduler_with
+from tests.hazards.programs import flushing_denormals
+from tests.regions.programs import TENSOR_BYTES, WIDTH, OpaqueSine, assert_as_plain, batch, directly, hooked
+from tests.support import on_a_thread, recomputing, scheduler_with
 
 aten = torch.ops.aten
 
@@ -35,7 +36,25 @@ class Overwriting(torch.autograd.Function):
         return grad * (1 - ctx.saved_tensors[0].square())
 
 
+def binarised(model, a, b):
+    a = a * 1
+    saving = model[0](a)
+    a.data = a.data.sign()
+    return saving + a, b
+
+
+def underflowing(model, a, b):
+    with flushing_denormals():
+        a = a * 1e-19 * 1e-19
+    return OpaqueSine.apply(a * 1e19 * 1e19), b
+
+
 STEPS = [
+    binarised,
+    underflowing,
+    lambda model, a, b: (model[3](a), b),
+    lambda model, a, b: (a * torch.randn_like(b), b),
+    lambda model, a, b: (a / torch.linalg.matrix_norm(b.detach().cos(), 2), b),
     lambda model, a, b: (model[0](a), b),
     lambda model, a, b: (model[1](a), b),
     lambda model, a, b: (model[2](a), b),
@@ -87,12 +106,14 @@ def test_a_random_program(device, seed):
             loss = torch.mul(*run(parts, model, call, model[0](batch(device)), model[0](batch(device)))).sum()
         if early < 0.4:
             for handle in handles[:: 1 if early < 0.2 else -2]:
-                recompute_handle(handle, seed)
+                on_a_thread(recompute_handle, handle, seed) if seed % 2 else recompute_handle(handle, seed)
         for retains in (True, False)[not twice :]:
             with recompute_session_ctx(seed, retains) if early < 0.6 else contextlib.nullcontext():
                 loss.backward(retain_graph=retains)
 
-    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2)]).to(device)
+    model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2), hooked(True)]).to(
+        device
+    )
     assert_as_plain(model, program)
     assert_as_plain(model, program, recomputing())
     scheduler = scheduler_with(room, disk=choices.choice([0, "64MiB"]))
