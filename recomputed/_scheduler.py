@@ -93,6 +93,7 @@ class RecomputeScheduler:
                         "This RecomputeScheduler is in use by another thread or task. Give each its own."
                     )
                 self._block, self._steps.last, last = block, None, self._steps.last
+            self._suspicion.before_block()
             hooks.open_block(block)
             self._regions.begin_block(block, last)
         except BaseException:

@@ -162,12 +162,9 @@ class Call:
         self._arguments.end_forward()
         self.obstacle = self._captures.end_forward() or self._rnns.obstacle
         self.draws.end_forward()
-        read = [
-            *self._modules.tensors_read(),
-            *self._captures.tensors(),
-            *(p.tensor for p in self._parameters),
-        ]
-        self.guards.end_forward(read, self._modules.aliased())
+        weights = [*self._modules.tensors_read(), *(p.tensor for p in self._parameters)]
+        self.guards.end_forward(weights, self._modules.aliased())
+        self.guards.add_inputs([*self._captures.tensors()])
         self.finished = True
         return result
 

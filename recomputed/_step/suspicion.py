@@ -6,7 +6,7 @@ pays nothing:
 - It takes a pointer inside a block, or takes one before a block to memory that is still there.
 - It takes an alias of a weight or of an input inside a block, or runs a fused optimizer there, before the
   graph is done with.
-- It has an alias of a weight when a step begins.
+- It has an alias of a weight when a block begins.
 - It has loaded a C++ extension that takes tensors.
 """
 
@@ -34,16 +34,25 @@ class Suspicion:
         """`runtimes` is a live view."""
         self._runtimes = runtimes
         self._pointed_at: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._with_aliased_weights: list[Runtime] = []
         self._steps = 0
         self.is_listening = True
         bypass.listen(self)
+
+    def before_block(self) -> None:
+        """By the step's first op, the program may have made a view of a weight."""
+        self._with_aliased_weights = [
+            runtime
+            for runtime in self._runtimes
+            if not runtime.ledger.verifier.suspects_writes and runtime.ledger.verifier.has_aliased_weight()
+        ]
 
     def before_step(self, runtime: Runtime) -> None:
         verifier, device = runtime.ledger.verifier, runtime.device.torch_device
         self._steps += 1
         if not verifier.suspects_writes and (
             any(storage.device == device for storage in self._pointed_at)
-            or verifier.has_aliased_weight()
+            or runtime in self._with_aliased_weights
             # Libraries are loaded early, and listing them takes milliseconds.
             or (self._steps.bit_count() == 1 and is_extension_loaded())
         ):
