@@ -3,10 +3,13 @@
 import concurrent.futures
 import contextlib
 import copy
+import functools
+from collections.abc import Mapping
 
 import torch
 
 from recomputed import CheckpointPolicy, MemoryBudget, RecomputeScheduler
+from tests.allocations import run_both
 
 KiB, MiB = 2**10, 2**20
 #: Above 0 only for a GPU's default kernels, with which even two plain steps differ.
@@ -35,6 +38,24 @@ def offloading():
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
+    if not TOLERANCE:
+        _assert_same_bytes(actual, expected)
+
+
+def _assert_same_bytes(actual, expected):
+    """As numbers, -0.0 equals 0.0, and one NaN passes for another."""
+    if isinstance(expected, Mapping):
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            _assert_same_bytes(*pair)
+    elif torch.is_tensor(expected) and (expected.is_floating_point() or expected.is_complex()):
+        assert torch.equal(_bytes_of(actual), _bytes_of(expected)), "equal numbers, and other bytes"
+
+
+def _bytes_of(tensor):
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    return dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def outcome(model, step, context, seed=0):
@@ -51,12 +72,22 @@ def outcome(model, step, context, seed=0):
     }
 
 
-def assert_exact(model, step, scheduler, steps=1):
-    """Return the report of the last step."""
+def assert_same_outcome(model, plain_step, step, context, steps=1, within=None):
+    """`within` is how many bytes may be held for backward, as the allocator sees it."""
     for seed in range(steps):
-        expected = outcome(model, step, contextlib.nullcontext(), seed)
+        expected, actual = run_both(
+            functools.partial(outcome, model, plain_step, contextlib.nullcontext(), seed),
+            functools.partial(outcome, model, step, context, seed),
+            within,
+            next(model.parameters()).device,
+        )
         assert any(gradient is not None for gradient in expected["gradients"].values())
-        assert_identical(outcome(model, step, scheduler, seed), expected)
+        assert_identical(actual, expected)
+
+
+def assert_exact(model, step, scheduler, steps=1, within=None):
+    """Return the report of the last step."""
+    assert_same_outcome(model, step, step, scheduler, steps, within)
     return scheduler.report()
 
 

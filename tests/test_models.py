@@ -26,19 +26,17 @@ def test_half_the_memory_with_no_tier_and_changing_shapes(kind, autocast, device
     budget = saved_bytes(model, under_autocast(28, device, autocast)) // 2
     scheduler = scheduler_with(budget)
     for length in (28, 20, 32, 24, 28):
-        report = assert_exact(model, under_autocast(length, device, autocast), scheduler)
+        report = assert_exact(model, under_autocast(length, device, autocast), scheduler, within=budget)
         assert report.recomputed_bytes > 0
         assert report.offloaded_bytes == report.disk_written_bytes == 0
-        assert report.peak_activation_bytes <= budget
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_quarter_of_the_memory_with_a_tier(kind, device):
     model = kind().to(device)
     budget = saved_bytes(model, train(32)) // 4
-    report = assert_exact(model, train(32), scheduler_with(budget, disk="64MiB"), steps=3)
+    report = assert_exact(model, train(32), scheduler_with(budget, disk="64MiB"), steps=3, within=budget)
     assert report.recomputed_bytes + report.offloaded_bytes >= 2 * budget
-    assert report.peak_activation_bytes <= budget
 
 
 def count_matmuls(step):
@@ -68,8 +66,7 @@ def test_a_deep_bf16_llama_fits_its_first_step_with_about_one_more_forward():
     model = llama(layers)
     one_block = saved_bytes(llama(2), step) - saved_bytes(llama(1), step)
     budget = int(1.3 * (layers * tokens.numel() * width * 2 + one_block))
-    report = assert_exact(model, step, scheduler_with(budget))
-    assert report.peak_activation_bytes <= budget
+    assert_exact(model, step, scheduler_with(budget), within=budget)
 
     def first_step(activations):
         with scheduler_with(activations):

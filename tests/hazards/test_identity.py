@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.hazards.test_layout import Saves
-from tests.hazards.ways import DEPTH, Model
+from tests.hazards.ways import DEPTH, NO_STORAGE, Model
 from tests.support import offloading, recomputing, scheduler_with
 
 
@@ -66,7 +66,7 @@ def test_what_the_program_holds_comes_back_as_the_same_object(way, make):
 
         return save(x, held, inspect)
 
-    way.check(layer)
+    way.check(layer, excuse=NO_STORAGE if make is KINDS["sparse"] else None)
 
 
 @kinds
@@ -82,7 +82,7 @@ def test_type_and_attributes_outlive_the_programs_reference(way, make):
         tensor.scale = 2
         return x
 
-    way.check(layer)
+    way.check(layer, excuse=NO_STORAGE if make is KINDS["sparse"] else None)
 
 
 def test_an_attribute_from_before_the_save_can_be_changed_after_it(way):
@@ -266,7 +266,7 @@ def test_new_data_in_a_held_tensor_reaches_backward(way):
         mask.data = torch.full_like(mask, 2)
         return x
 
-    way.check(layer)
+    way.check(layer, excuse="a saved tensor was given other data")
 
 
 def test_with_room_to_spare(device, path):

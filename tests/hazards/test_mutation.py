@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.hazards.ways import N
+from tests.hazards.ways import NO_STORAGE, N
 
 STALE_WRITES = {
     "itself": lambda y: y.add_(1),
@@ -127,7 +127,7 @@ def test_a_sparse_tensor_writes_the_dense_one_that_it_wraps(way):
         sparse.neg_()
         return x * values
 
-    way.check(layer)
+    way.check(layer, excuse=NO_STORAGE)
 
 
 def test_a_saved_storage_is_emptied_and_refilled_for_backward(way):

@@ -36,6 +36,7 @@ def step(model, context, moment=None, act=lambda: None, forward=lambda model, x:
     x = torch.randn(ROWS, WIDTH)
     with context:
         loss = forward(model, x).square().sum()
+        first_loss = model[0].bias.square().sum()
         if moment == "in a hook":
             loss.register_hook(lambda _: (act(), None)[1])
         elif moment == "on a thread":
@@ -45,7 +46,7 @@ def step(model, context, moment=None, act=lambda: None, forward=lambda model, x:
         if moment not in ("after the block", "between backwards"):
             return torch.autograd.grad(loss, list(model.parameters()))
     if moment == "between backwards":
-        torch.autograd.grad(loss, model[-2].bias, retain_graph=True)
+        torch.autograd.grad(first_loss, model[0].bias)
     act()
     return torch.autograd.grad(loss, list(model.parameters()))
 

@@ -8,6 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import recomputed
+from tests.allocations import run_both
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
 pytestmark = [
@@ -90,7 +91,7 @@ def test_a_compiled_model_stays_compiled_and_its_tensors_are_offloaded(model, co
 
 
 @pytest.mark.parametrize("join", [lambda blocks: nn.Sequential(*blocks), in_regions], ids=["bare", "regions"])
-def test_compiled_blocks_are_called_again(model, join):
+def test_compiled_blocks_are_called_again(model, join, device):
     backend = Backend()
     blocks = [torch.compile(block, backend=backend.compile, fullgraph=True) for block in model]
     roomy = scheduler_with()
@@ -103,7 +104,12 @@ def test_compiled_blocks_are_called_again(model, join):
         backend.calls = 0
         assert_identical(gradients(model, join(blocks), scheduler), expected)
         assert LAYERS < backend.calls <= 2 * LAYERS
-    assert scheduler.report().peak_activation_bytes <= limit_bytes
+    run_both(
+        lambda: gradients(model, nn.Sequential(*blocks)),
+        lambda: gradients(model, join(blocks), scheduler),
+        limit_bytes,
+        device,
+    )
     assert backend.graphs == 1
 
 

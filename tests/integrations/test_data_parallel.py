@@ -21,6 +21,7 @@ import offload
 import recomputed
 from offload import cgroup, directory
 from recomputed.integrations.pipelining import attach
+from tests.allocations import run_both
 from tests.support import MiB, assert_identical, offloading, recomputing, scheduler_with
 
 LAYERS, ROWS, WIDTH = 4, 64, 32
@@ -92,9 +93,9 @@ def train_with_one_tight_rank(build, share=0.5, **limits):
     train(build, roomy, steps=1)
     limit_bytes = int(roomy.report().peak_activation_bytes * (share, 2)[dist.get_rank()])
     scheduler = scheduler_with(limit_bytes, **limits)
-    assert_identical(train(build, scheduler), train(build, contextlib.nullcontext()))
+    plain = functools.partial(train, build, contextlib.nullcontext())
+    assert_identical(*run_both(plain, lambda: train(build, scheduler), limit_bytes))
     report = scheduler.report()
-    assert report.peak_activation_bytes <= limit_bytes
     assert (report.recomputed_bytes + report.offloaded_bytes > 0) == (dist.get_rank() == 0)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from recomputed import RecomputeScheduler
+from tests.allocations import run_both
 from tests.managed.loops import on_disk, starving
 from tests.models import Decoder
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
@@ -114,16 +115,19 @@ def assert_no_step_is_open():
     ],
     ids=["clipping", "bf16-accumulation", "manual", "lbfgs"],
 )
-def test_training_under_half_the_memory_gives_the_same_weights(fit, module, options):
+def test_training_under_half_the_memory_gives_the_same_weights(fit, module, options, device):
     roomy = scheduler_with()
     fit(module(), RecomputeCallback(roomy), **{**options, "batches": 2})
     limit_bytes = roomy.report().peak_activation_bytes // 2
-    expected, plain_log = fit(module(), **options)
-    weights, log = fit(module(), RecomputeCallback(scheduler_with(limit_bytes)), **options)
+    (expected, plain_log), (weights, log) = run_both(
+        lambda: fit(module(), **options),
+        lambda: fit(module(), RecomputeCallback(scheduler_with(limit_bytes)), **options),
+        limit_bytes,
+        device,
+    )
     assert_identical(weights, expected)
     assert log.series("validation loss") == plain_log.series("validation loss") != []
     assert min(log.series("recomputed/recomputed_bytes")) > 0
-    assert max(log.series("recomputed/peak_activation_bytes")) <= limit_bytes
 
 
 def test_each_batch_logs_its_figures(fit):

@@ -16,6 +16,7 @@ from torch.distributed.pipelining import schedules
 import recomputed
 from recomputed import BudgetError
 from recomputed.integrations.pipelining import attach
+from tests.allocations import run_both
 from tests.models import Opaque
 from tests.support import KiB, assert_identical, offloading, recomputing, scheduler_with
 
@@ -115,11 +116,14 @@ class Pipeline:
         return {block.calls for block in self.blocks}
 
 
-def train_exactly(kind, scheduler, block=Block, steps=2, **options):
-    expected = Pipeline(kind, block).train(steps)
-    pipeline = Pipeline(kind, block)
-    attach(pipeline.schedule, scheduler, **options)
-    assert_identical(pipeline.train(steps), expected)
+def train_exactly(kind, scheduler, block=Block, steps=2, within=None, **options):
+    def scheduled():
+        pipeline = Pipeline(kind, block)
+        attach(pipeline.schedule, scheduler, **options)
+        return pipeline.train(steps)
+
+    expected, actual = run_both(lambda: Pipeline(kind, block).train(steps), scheduled, within)
+    assert_identical(actual, expected)
     return scheduler.report()
 
 
@@ -127,9 +131,8 @@ def check_a_tight_budget(kind):
     roomy = train_exactly(kind, scheduler_with(), steps=1)
     assert roomy.recomputed_bytes == 0
     limit_bytes = roomy.peak_activation_bytes * (5 + dist.get_rank()) // 10
-    report = train_exactly(kind, scheduler_with(limit_bytes), steps=3)
+    report = train_exactly(kind, scheduler_with(limit_bytes), steps=3, within=limit_bytes)
     assert report.recomputed_bytes > 0
-    assert report.peak_activation_bytes <= limit_bytes
 
 
 @pytest.mark.parametrize("kind", SINGLE + LOOPED + V_SHAPED)

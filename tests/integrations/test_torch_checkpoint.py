@@ -60,6 +60,5 @@ def test_its_inputs_are_offloaded(model, kind):
 def test_it_fits_a_budget_that_is_smaller_than_its_inputs(model):
     limit_bytes = LAYERS * INPUT_BYTES // 2
     scheduler = scheduler_with(limit_bytes, disk="64MiB")
-    report = assert_exact(model, functools.partial(step, KINDS["non-reentrant"]), scheduler, steps=3)
-    assert report.offloaded_bytes > 0
-    assert report.peak_activation_bytes <= limit_bytes
+    program = functools.partial(step, KINDS["non-reentrant"])
+    assert assert_exact(model, program, scheduler, steps=3, within=limit_bytes).offloaded_bytes > 0

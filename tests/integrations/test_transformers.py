@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import recomputed
+from tests.allocations import run_both
 from tests.hazards.ways import no_cycle_collector
 from tests.managed.loops import on_disk, starving
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
@@ -92,17 +93,16 @@ def logged(trainer, name):
     ],
     ids=["plain", "accumulation-bf16", "lora-accumulation-bf16", "lora-checkpointing"],
 )
-def test_training_under_half_the_memory_gives_the_same_weights_and_losses(make_trainer, options):
+def test_training_under_half_the_memory_gives_the_same_weights_and_losses(make_trainer, options, device):
     options = {"eval_strategy": "steps", "eval_steps": 2, **options}
     roomy = scheduler_with()
     train(make_trainer(roomy, max_steps=1, **options))
     limit_bytes = roomy.report().peak_activation_bytes // 2
     plain, trainer = make_trainer(**options), make_trainer(scheduler_with(limit_bytes), **options)
-    assert_identical(train(trainer), train(plain))
+    assert_identical(*run_both(lambda: train(plain), lambda: train(trainer), limit_bytes, device))
     for name in ("loss", "eval_loss"):
         assert logged(trainer, name) == logged(plain, name) != []
     assert min(logged(trainer, "recomputed/recomputed_bytes")) > 0
-    assert max(logged(trainer, "recomputed/peak_activation_bytes")) <= limit_bytes
 
 
 def test_a_resumed_run_ends_where_a_plain_one_does(make_trainer, tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 
 from examples.benchmarks.fused import Norm, Rope, SwiGLU
 from recomputed import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from tests.allocations import run_both
 from tests.models import WIDTH, Blocks, ConvNet, Decoder, EncoderDecoder, Opaque, Stack
 from tests.support import always, assert_identical, outcome, saved_bytes, scheduler_with
 
@@ -122,12 +123,14 @@ class Case(NamedTuple):
 
 
 def assert_step_is_exact(model, step, scheduler, seed=1):
-    assert_identical(
-        outcome(model, step, scheduler, seed), outcome(model, step, contextlib.nullcontext(), seed)
+    expected, actual = run_both(
+        lambda: outcome(model, step, contextlib.nullcontext(), seed),
+        lambda: outcome(model, step, scheduler, seed),
+        scheduler.budget.activations,
+        next(model.parameters()).device,
     )
-    report = scheduler.report()
-    assert report.peak_activation_bytes <= scheduler.budget.activations
-    return report
+    assert_identical(actual, expected)
+    return scheduler.report()
 
 
 CASES = {

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from recomputed import checkpoint, is_recomputing, never_recompute
-from tests.support import assert_identical, outcome
+from tests.support import assert_same_outcome
 
 ROWS, WIDTH = 64, 32
 TENSOR_BYTES = ROWS * WIDTH * 4
@@ -77,7 +77,7 @@ def directly(function, *args, **kwargs):
     return function(*args, **kwargs)
 
 
-def assert_as_plain(model, program, context=None, call=checkpoint, steps=1):
+def assert_as_plain(model, program, context=None, call=checkpoint, steps=1, within=None):
     """Compare `program(model, call)` with the same without regions. Return the model that it ran on."""
     used = []
 
@@ -85,10 +85,8 @@ def assert_as_plain(model, program, context=None, call=checkpoint, steps=1):
         used.append(model)
         program(model, call)
 
-    for seed in range(steps):
-        expected = outcome(model, lambda m: program(m, directly), contextlib.nullcontext(), seed)
-        assert any(gradient is not None for gradient in expected["gradients"].values())
-        assert_identical(outcome(model, with_regions, context or contextlib.nullcontext(), seed), expected)
+    context = context or contextlib.nullcontext()
+    assert_same_outcome(model, lambda model: program(model, directly), with_regions, context, steps, within)
     return used[-1]
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from recomputed import (
     BudgetError,
+    CheckpointError,
     CheckpointPolicy,
     create_selective_checkpoint_contexts,
     recompute_handle,
@@ -95,6 +96,15 @@ def run(parts, model, call, a, b):
     return a, b
 
 
+@contextlib.contextmanager
+def unless_a_cache_is_gone():
+    """A program may use a region's result with no gradient, which frees its graph and its cache."""
+    try:
+        yield
+    except CheckpointError as error:
+        assert "MUST_SAVE, after its region has released it" in str(error)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_program(device, seed):
     choices = random.Random(seed)
@@ -115,8 +125,8 @@ def test_a_random_program(device, seed):
         device
     )
     assert_as_plain(model, program)
-    assert_as_plain(model, program, recomputing())
+    with unless_a_cache_is_gone():
+        assert_as_plain(model, program, recomputing())
     scheduler = scheduler_with(room, disk=choices.choice([0, "64MiB"]))
-    with contextlib.closing(scheduler), contextlib.suppress(BudgetError):
-        assert_as_plain(model, program, scheduler, steps=2)
-        assert scheduler.report().peak_activation_bytes <= room
+    with contextlib.closing(scheduler), contextlib.suppress(BudgetError), unless_a_cache_is_gone():
+        assert_as_plain(model, program, scheduler, steps=2, within=room)

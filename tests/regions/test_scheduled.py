@@ -58,10 +58,8 @@ def test_regions_are_how_opaque_code_meets_a_budget(device):
     with pytest.raises(BudgetError, match=r"recomputed\.checkpoint\(\) region"), scheduler_with(budget):
         train(model, directly)
     scheduler = scheduler_with(budget)
-    assert max(assert_as_plain(model, train, scheduler).replays()) == 1
-    for _ in range(3):
-        assert scheduler.report().peak_activation_bytes <= budget
-        assert_as_plain(model, train, scheduler)
+    assert max(assert_as_plain(model, train, scheduler, within=budget).replays()) == 1
+    assert_as_plain(model, train, scheduler, steps=3, within=budget)
 
 
 def test_a_budget_that_holds_some_regions_replays_the_oldest(device):
@@ -74,9 +72,8 @@ def test_a_budget_that_holds_some_regions_replays_the_oldest(device):
 def test_any_budget_is_met_exactly_or_refused(device, tensors, disk):
     with contextlib.closing(scheduler_with(tensors * TENSOR_BYTES, disk=disk)) as scheduler:
         try:
-            for _ in range(3):
-                assert_as_plain(Tower(depth=3, dropout=0.1).to(device), train, scheduler)
-                assert scheduler.report().peak_activation_bytes <= tensors * TENSOR_BYTES
+            model = Tower(depth=3, dropout=0.1).to(device)
+            assert_as_plain(model, train, scheduler, steps=3, within=tensors * TENSOR_BYTES)
         except BudgetError:
             assert tensors < 8 and not disk
 
@@ -99,9 +96,7 @@ def test_an_outer_region_can_make_the_inputs_of_inner_ones(device):
     with pytest.raises(BudgetError), scheduler_with(budget):
         train(model, checkpoint)
     scheduler = scheduler_with(budget)
-    for _ in range(3):
-        assert_as_plain(model, program, scheduler)
-        assert scheduler.report().peak_activation_bytes <= budget
+    assert_as_plain(model, program, scheduler, steps=3, within=budget)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +156,7 @@ def test_handles_replay_only_as_far_as_the_budget_allows(device):
                 loss.backward(retain_graph=retains)
 
     scheduler = scheduler_with(16 * TENSOR_BYTES)
-    assert_as_plain(Tower(6, depth=4).to(device), program, scheduler, steps=2)
-    assert scheduler.report().peak_activation_bytes <= 16 * TENSOR_BYTES
+    assert_as_plain(Tower(6, depth=4).to(device), program, scheduler, steps=2, within=16 * TENSOR_BYTES)
 
 
 async def test_an_awaited_backward_replays_regions(device):

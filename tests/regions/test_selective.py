@@ -241,11 +241,11 @@ def test_offloading_uses_the_schedulers_tier_and_prefetches(device, answer):
 @pytest.mark.parametrize("answer", OFFLOADS, ids=str)
 def test_what_is_offloaded_under_a_tight_budget_is_read_back_and_not_recomputed(device, answer):
     with contextlib.closing(scheduler_with(5 * TENSOR_BYTES, disk="64MiB")) as scheduler:
-        assert_as_plain(Tower(8).to(device), train, scheduler, selective(for_matmuls(answer)))
+        call = selective(for_matmuls(answer))
+        assert_as_plain(Tower(8).to(device), train, scheduler, call, within=5 * TENSOR_BYTES)
         report = scheduler.report()
     assert report.offloaded_bytes >= 16 * TENSOR_BYTES
     assert report.reloads_ahead + report.reloads_on_demand >= 11
-    assert report.peak_activation_bytes <= 5 * TENSOR_BYTES
 
 
 @pytest.mark.parametrize("answer", OFFLOADS, ids=str)

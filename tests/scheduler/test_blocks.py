@@ -17,6 +17,7 @@ from tests.support import (
     KiB,
     assert_exact,
     assert_identical,
+    assert_same_outcome,
     offloading,
     outcome,
     recomputing,
@@ -72,10 +73,9 @@ def test_the_graphs_of_two_blocks_share_one_budget(model):
         (first * second).backward()
 
     plain = contextlib.nullcontext()
-    for _ in range(3):
-        actual = outcome(model, lambda model: step(model, scheduler), plain)
-        assert_identical(actual, outcome(model, lambda model: step(model, plain), plain))
-        assert scheduler.report().peak_activation_bytes <= 200 * KiB
+    assert_same_outcome(
+        model, lambda model: step(model, plain), lambda model: step(model, scheduler), plain, 3, 200 * KiB
+    )
 
 
 def test_gradient_accumulation_in_one_block(model, scheduler):

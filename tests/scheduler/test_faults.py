@@ -57,8 +57,8 @@ def warned_once():
 def test_after_a_write_fault_the_step_goes_on_by_recomputing(fault):
     scheduler = spilling()
     with warned_once(), WRITE_FAULTS[fault]():
-        report = assert_exact(Stack(layers=16), train(128), scheduler, steps=3)
-    assert report.recomputed_bytes and report.peak_activation_bytes <= 8 * TENSOR
+        report = assert_exact(Stack(layers=16), train(128), scheduler, steps=3, within=8 * TENSOR)
+    assert report.recomputed_bytes
     assert_clean(scheduler)
 
 
@@ -102,8 +102,8 @@ def test_after_a_read_fault_the_value_is_rebuilt(fault):
 
     scheduler = scheduler_with(8 * TENSOR, disk="1GiB", policy=policy)
     with warned_once(), READ_FAULTS[fault]():
-        report = assert_exact(Stack(layers=16), step, scheduler, steps=2)
-    assert report.replays_on_demand and report.peak_activation_bytes <= 8 * TENSOR
+        report = assert_exact(Stack(layers=16), step, scheduler, steps=2, within=8 * TENSOR)
+    assert report.replays_on_demand
     assert_clean(scheduler)
 
 

@@ -35,19 +35,19 @@ def test_each_choice_is_followed(model, strength):
 
 def test_a_preference_gives_way_to_the_budget(model):
     scheduler = scheduler_with(6 * TENSOR, policy=always(Policy.PREFER_SAVE))
-    report = assert_exact(model, train(128), scheduler, steps=2)
-    assert report.recomputed_bytes and report.peak_activation_bytes <= 6 * TENSOR
+    report = assert_exact(model, train(128), scheduler, steps=2, within=6 * TENSOR)
+    assert report.recomputed_bytes
 
 
 def test_what_is_preferred_saved_goes_last(model):
     def policy(saved):
         return Policy.PREFER_SAVE if saved.op is aten.gelu.default else None
 
-    report = assert_exact(model, train(128), scheduler_with(12 * TENSOR, policy=policy), steps=3)
+    scheduler = scheduler_with(12 * TENSOR, policy=policy)
+    report = assert_exact(model, train(128), scheduler, steps=3, within=12 * TENSOR)
     # A GELU's result is saved by the linear layer after it.
     dropped_by = {module.name[-1] for module in report.modules if module.recomputed_bytes}
     assert dropped_by == {"1"}
-    assert report.peak_activation_bytes <= 12 * TENSOR
 
 
 def test_must_save_raises_rather_than_give_way(model):

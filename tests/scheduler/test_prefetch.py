@@ -1,6 +1,5 @@
 """Work ahead of backward: `prefetch()`, the queue, and the hooks that hear of it."""
 
-import contextlib
 import threading
 
 import pytest
@@ -11,7 +10,7 @@ from recomputed import CheckpointPolicy as Policy
 from tests.models import Decoder, Stack, train
 from tests.offload.faults import instant_disk
 from tests.scheduler.leftovers import assert_clean
-from tests.support import assert_exact, assert_identical, offloading, outcome, recomputing, scheduler_with
+from tests.support import assert_exact, assert_same_outcome, offloading, outcome, recomputing, scheduler_with
 
 TENSOR = 128 * 64 * 4
 
@@ -25,9 +24,8 @@ def with_prefetch(scheduler, length, between=lambda prefetch: prefetch.wait()):
     return step
 
 
-def assert_same_as_plain(model, length, step, scheduler):
-    expected = outcome(model, train(length), contextlib.nullcontext())
-    assert_identical(outcome(model, step, scheduler), expected)
+def assert_same_as_plain(model, length, step, scheduler, within=None):
+    assert_same_outcome(model, train(length), step, scheduler, within=within)
     return scheduler.report()
 
 
@@ -50,9 +48,8 @@ def test_after_waiting_backward_replays_nothing_and_reads_nothing(device, make, 
 
 def test_it_stops_at_the_budget_and_the_rest_is_done_on_demand():
     scheduler = scheduler_with(8 * TENSOR, policy=lambda saved: Policy.PREFER_RECOMPUTE)
-    report = assert_same_as_plain(Stack(), 128, with_prefetch(scheduler, 128), scheduler)
+    report = assert_same_as_plain(Stack(), 128, with_prefetch(scheduler, 128), scheduler, within=8 * TENSOR)
     assert report.replays_on_demand
-    assert report.peak_activation_bytes <= 8 * TENSOR
 
 
 @pytest.mark.parametrize("make", [recomputing, offloading])

@@ -130,9 +130,8 @@ def test_other_lengths_reuse_what_was_learned():
     model, scheduler = Stack(), scheduler_with(8 * TENSOR)
     assert_exact(model, train(128), scheduler)
     for rows in (100, 150, 117):
-        report = assert_exact(model, train(rows), scheduler)
+        report = assert_exact(model, train(rows), scheduler, within=8 * TENSOR)
         assert report.predicted_peak_bytes is not None
-        assert report.peak_activation_bytes <= 8 * TENSOR
 
 
 def test_what_the_program_no_longer_holds_is_kept_if_there_is_room():
