@@ -110,6 +110,8 @@ class _Replay:
         self.log(Row.ROOM, recipe.index)
         recipe.replay(self)
         self.log(Row.REPLAYED)
+        self._table.stats.replayed_ops += 1
+        self._table.stats.replayed_bytes += recipe.nbytes
 
     def log(self, kind: Row, a: int = 0, b: int = 0) -> None:
         self._log.add(kind, a, b)

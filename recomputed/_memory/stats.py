@@ -54,6 +54,8 @@ class Stats:
         self.was_limited = False
         #: How many reloads and replays have finished, by kind and by whether they were ahead of need.
         self.restored: collections.Counter[tuple[str, bool]] = collections.Counter()
+        #: How many recipes Python has run, and what they made. One that runs twice counts twice.
+        self.replayed_ops = self.replayed_bytes = 0
         #: Finished work, while anyone listens.
         self.events: list[PrefetchEvent] | None = None
         self.levels: list[tuple[float, int]] = []

@@ -13,20 +13,20 @@ from recomputed._plan.tracing import make_trace
 if TYPE_CHECKING:
     from recomputed._step.step import Step
 
-# Replaying the whole forward once costs a third, or a half where the weights are frozen.
-_THRASHING_RATIO = 2
-# Less than this is not worth anyone's attention, and on tiny tensors it is only the host's time.
-_NOTABLE_SECONDS = 0.5
+# Counts decide, so that a busy machine gets the same warnings as a quiet one. A plain step costs about three
+# forwards, so replaying that much doubles it.
+_THRASHING_FORWARDS = 3
+# Less work than either takes under half a second, and is not worth anyone's attention.
+_NOTABLE_OPS, _NOTABLE_BYTES = 5000, 1 << 30
 
 
 def warn_if_thrashing(step: Step) -> bool:
-    """Return whether it has warned."""
+    """Return whether it has warned. A native step only repeats the replays of one that was looked at."""
     stats, limit = step.stats, step.ledger.limit
-    if step.native is not None:
-        step.native.update_timeline()
-    lost_seconds, seconds = stats.seconds("replay"), time.perf_counter() - stats.started_at
-    ratio = seconds / max(seconds - lost_seconds, seconds / 1000)
-    if lost_seconds < _NOTABLE_SECONDS or ratio < _THRASHING_RATIO or not step.log.is_whole:
+    is_notable = stats.replayed_ops >= _NOTABLE_OPS or stats.replayed_bytes >= _NOTABLE_BYTES
+    if not (is_notable and step.log.is_whole):
+        return False
+    if stats.replayed_bytes < _THRASHING_FORWARDS * sum(info.nbytes for info in step.infos()):
         return False
     # A plan replays each op once at most.
     calm_bytes = make_plan(make_trace(step.infos(), stats.clock), 0).peak_bytes
@@ -39,6 +39,8 @@ def warn_if_thrashing(step: Step) -> bool:
     ):
         remedies.append(f"total={format_bytes(total)}")
     if remedies:
+        lost_seconds, seconds = stats.seconds("replay"), time.perf_counter() - stats.started_at
+        ratio = seconds / max(seconds - lost_seconds, seconds / 1000)
         warn_at_caller(
             f"The budget slows this step about {ratio:.1f} times: the same ops are replayed again and again, "
             f"for {lost_seconds:.1f} s of its {seconds:.1f} s. That ends at {' with '.join(remedies)}"

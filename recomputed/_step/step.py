@@ -372,7 +372,7 @@ class Step:
             limit.outlook.end_backward(self.stats.clock if native is None else native.run.clock)
             if self.peaks is not None:
                 self.peaks.end_backward()
-                if not runtime.has_warned_of_thrashing and (native is None or native.script.was_limited):
+                if not runtime.has_warned_of_thrashing and native is None:
                     runtime.has_warned_of_thrashing = runtime.inspect(warn_if_thrashing, self)
         if limit.monitor is not None and not self.table.device.is_accelerator:
             evicted = self.stats.evicted or (native is not None and native.script.was_limited)

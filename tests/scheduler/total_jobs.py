@@ -107,7 +107,7 @@ def with_an_optimizer(spare_mib):
 
 
 def thrashing():
-    slowdown._NOTABLE_SECONDS, slowdown._THRASHING_RATIO = 0, 1  # No time decides the outcome.
+    slowdown._NOTABLE_OPS = 0
     model = warmed_up(Stack(layers=32, width=32))
     total = resident_bytes() + 20 * MiB
 
