@@ -50,10 +50,14 @@ def underflowing(model, a, b):
     return OpaqueSine.apply(a * 1e19 * 1e19), b
 
 
+def rounded(model, a, b):
+    return model[3](a), b
+
+
 STEPS = [
     binarised,
     underflowing,
-    lambda model, a, b: (model[3](a), b),
+    rounded,
     lambda model, a, b: (a * torch.randn_like(b), b),
     lambda model, a, b: (a / torch.linalg.matrix_norm(b.detach().cos(), 2), b),
     lambda model, a, b: (model[0](a), b),
@@ -78,6 +82,12 @@ def make_program(choices, depth=0):
         else:
             parts.append(choices.choice(STEPS))
     return parts
+
+
+def uncounted_bytes(parts):
+    """The budget leaves out a weight that the program has let go of, such as each rounded one."""
+    weights = (WIDTH * WIDTH * 4 * (part is rounded) for part in parts if callable(part))
+    return sum(weights) + sum(uncounted_bytes(part[0]) for part in parts if not callable(part))
 
 
 def run(parts, model, call, a, b):
@@ -129,4 +139,6 @@ def test_a_random_program(device, seed):
         assert_as_plain(model, program, recomputing())
     scheduler = scheduler_with(room, disk=choices.choice([0, "64MiB"]))
     with contextlib.closing(scheduler), contextlib.suppress(BudgetError), unless_a_cache_is_gone():
-        assert_as_plain(model, program, scheduler, steps=2, within=room)
+        # It also leaves out saved tensors that are still held: here, the two that a region is passed.
+        within = room + uncounted_bytes(parts) + 2 * TENSOR_BYTES
+        assert_as_plain(model, program, scheduler, steps=2, within=within)
