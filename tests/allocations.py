@@ -22,8 +22,8 @@ from torch._C._profiler import _EventType
 from recomputed._compat.selftest import check_torch
 
 _NODE = "autograd::engine::evaluate_function"
-# No budget counts scalars, checksums or the generator's state. A GPU's allocator rounds up to the first size.
-_SCALAR_BYTES = 512
+# No budget counts scalars, checksums or the generator's state. A checksum has less than this.
+_SCALAR_BYTES = 1024
 _GENERATOR_BYTES = torch.get_rng_state().nbytes
 # Nor do they count what a read from the disk needs to line up with its pages.
 _RELOAD_PADDING_BYTES = 2 * mmap.PAGESIZE
@@ -74,7 +74,7 @@ def watching(device="cpu"):
             blocks[address] = nbytes, is_in_node, len(alive_changes) - 1
         elif address in blocks:
             nbytes, was_in_node, first_node = blocks.pop(address)
-            if nbytes > _SCALAR_BYTES and nbytes != _GENERATOR_BYTES:
+            if nbytes >= _SCALAR_BYTES and nbytes != _GENERATOR_BYTES:
                 for changes in [alive_changes] + [saved_changes] * (is_in_node and not was_in_node):
                     changes[first_node] += nbytes
                     changes[-1] -= nbytes

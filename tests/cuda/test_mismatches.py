@@ -1,12 +1,12 @@
 """A replay that gives other bytes raises before anything uses a gradient that was made from them."""
 
 import contextlib
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
 
 from recomputed import CheckpointError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
 from tests.models import ConvNet, train
@@ -89,6 +89,9 @@ def on_the_gradient(model):
 
 
 def on_the_node(model):
+    with warnings.catch_warnings(action="ignore"):  # The package uses torch.jit, which is deprecated.
+        from torch.distributed.optim import _apply_optimizer_in_backward
+
     _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 1e-3})
 
 

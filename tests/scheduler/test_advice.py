@@ -133,7 +133,7 @@ def test_an_error_does_not_advise_what_is_in_use():
 
 def test_a_budget_that_thrashes_warns_once_and_names_one_that_does_not(monkeypatch):
     monkeypatch.setattr(slowdown, "_NOTABLE_OPS", 0)
-    model = Stack(layers=32)
+    model = Stack(layers=96)
 
     def said_under(activations):
         scheduler = scheduler_with(activations)

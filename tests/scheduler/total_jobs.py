@@ -108,7 +108,7 @@ def with_an_optimizer(spare_mib):
 
 def thrashing():
     slowdown._NOTABLE_OPS = 0
-    model = warmed_up(Stack(layers=32, width=32))
+    model = warmed_up(Stack(layers=48, width=32))
     total = resident_bytes() + 20 * MiB
 
     def said_under(total):
