@@ -20,10 +20,6 @@ from recomputed._state.manager import Manager
 _Handles = MutableMapping[Optimizer, list[RemovableHandle]]
 
 
-class _Weakly(functools.partial):  # type: ignore[type-arg]
-    """A hook of ours."""
-
-
 class Hooks:
     def __init__(self, managed: Managed) -> None:
         self.manager: Manager | None = None
@@ -58,7 +54,7 @@ class Hooks:
         return bool(next(reversed(handle.hooks_dict_ref() or ())) == handle.id)
 
     def _weakly(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        return _Weakly(_call, weakref.ref(self), hook)
+        return functools.partial(_call, weakref.ref(self), hook)
 
 
 def _call(reference: weakref.ref[Hooks], hook: Callable[..., Any], *args: Any) -> Any:
@@ -102,7 +98,7 @@ def _remove_all(managed: Managed, of_weights: dict[int, RemovableHandle], handle
 def _unhook_and_swap(swap: Callable[..., None], *tensors: torch.Tensor) -> None:
     """They would go on with the other tensor. The next block puts them back."""
     for tensor in tensors:
-        _compat.drop_post_accumulate_hooks(tensor, lambda hook: isinstance(hook, _Weakly))
+        _compat.drop_post_accumulate_hooks(tensor, lambda hook: isinstance(hook, _compat.OwnHook))
     swap(*tensors)
 
 

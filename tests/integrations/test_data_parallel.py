@@ -87,14 +87,14 @@ def train(build, context, steps=2):
     return local_weights(model)
 
 
-def train_with_one_tight_rank(build, share=0.5, **limits):
+def train_with_one_tight_rank(build, share=0.5, gathered_bytes=0, **limits):
     """Rank 1 evicts nothing, so the ranks would disagree on any collective that a replay made."""
     roomy = scheduler_with()
     train(build, roomy, steps=1)
     limit_bytes = int(roomy.report().peak_activation_bytes * (share, 2)[dist.get_rank()])
     scheduler = scheduler_with(limit_bytes, **limits)
     plain = functools.partial(train, build, contextlib.nullcontext())
-    assert_identical(*run_both(plain, lambda: train(build, scheduler), limit_bytes))
+    assert_identical(*run_both(plain, lambda: train(build, scheduler), limit_bytes + gathered_bytes))
     report = scheduler.report()
     assert (report.recomputed_bytes + report.offloaded_bytes > 0) == (dist.get_rank() == 0)
 
@@ -124,8 +124,10 @@ def check_fsdp(kind):
     def build():
         return shard(Net(), **FSDP[kind])
 
-    train_with_one_tight_rank(build, share=0.7)
-    train_with_one_tight_rank(build, share=0.3, disk="64MiB")
+    # Weights that stay gathered until backward look like saved tensors from outside.
+    gathered_bytes = sum(weight.nbytes for weight in Net().parameters()) * (kind == "not resharding")
+    train_with_one_tight_rank(build, 0.7, gathered_bytes)
+    train_with_one_tight_rank(build, 0.3, gathered_bytes, disk="64MiB")
 
 
 @pytest.mark.parametrize("kind", FSDP)

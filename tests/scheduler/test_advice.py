@@ -145,7 +145,7 @@ def test_a_budget_that_thrashes_warns_once_and_names_one_that_does_not(monkeypat
 
     (warning,) = said_under(160 * KiB)
     assert warning.filename == __file__
-    assert said_under(re.search(r"activations=(\S+ KiB)", str(warning.message))[1]) == []
+    assert said_under(re.search(r"activations=(\S+ [KM]iB)", str(warning.message))[1]) == []
 
 
 def test_an_allocation_that_nothing_could_make_room_for_teaches_nothing(path):
