@@ -133,6 +133,11 @@ class Homes(ABC):
     def capacity_bytes(self) -> int:
         return self._claimed_bytes + self._store._unused_bytes
 
+    @property
+    def failure(self) -> str | None:
+        """Why the tier has less capacity than its limit."""
+        return self._store.failure
+
     def claim(self, space_bytes: int) -> None:
         """Keep that much of the tier's limit from the store, as far as that has not used it."""
         if space_bytes > self._claimed_bytes:

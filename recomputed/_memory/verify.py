@@ -126,6 +126,7 @@ class Verifier:
             for value in self._sources_in_place(table):
                 assert value.storage is not None
                 self._sources[value] = checksum(self._device, value.storage)
+            table.streams.join()  # The write may come on any of them.
 
     def _sources_in_place(self, table: Table) -> list[Value]:
         """What dropped values would be rebuilt from, and the program can still write."""

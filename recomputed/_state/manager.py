@@ -8,6 +8,7 @@ order        none               the last block's      none          the optimize
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 import threading
@@ -291,10 +292,13 @@ class Manager:
                 # On a CPU such an op mostly calls another for each tensor.
                 self._watcher.set(True)
                 return False
-            if self._phase is not Phase.IN_BLOCK:
-                pager.clean()
-            pager.use(entries, list(filter(None, found[:first_count])) if use.writes else (), is_list=is_list)
-            if self._phase is not Phase.IN_BLOCK:
-                # The program's own code is next, and may use them in ways that are not heard of.
-                pager.mover.land()
+            written = list(filter(None, found[:first_count])) if use.writes else ()
+            if self._phase is Phase.IN_BLOCK:
+                pager.use(entries, written, is_list=is_list)
+                return use.is_kernel
+            pager.clean()
+            with pager.sparing_small_results() if is_list else contextlib.nullcontext():
+                pager.use(entries, written, is_list=is_list)
+            # The program's own code is next, and may use them in ways that are not heard of.
+            pager.mover.land()
             return use.is_kernel

@@ -23,6 +23,8 @@ from recomputed._state.order import Order
 _MOST_RECORDED_USES = 200_000
 # Freed memory and stray pages are looked for when the rest of the process has grown by this much.
 _CLEAN_BYTES = 2 << 20
+#: Room for norms, counters and the like.
+SMALL_RESULTS_BYTES = 1 << 20
 
 
 class Pager:
@@ -136,6 +138,18 @@ class Pager:
         free_bytes = self._fetch_ahead(ahead, free_bytes)
         growth_bytes = max(order.most_bytes_to_come - need_bytes - extra_bytes, 0)
         mover.send_ahead(self.ahead_bytes + growth_bytes - free_bytes, ahead)
+
+    @contextlib.contextmanager
+    def sparing_small_results(self) -> Iterator[None]:
+        """Around the use of a list, outside the cap. Its op makes small results, as clipping does.
+
+        The free room may all be gaps in large segments, and then the allocator would pass `total` for those.
+        """
+        _held = None
+        if self.homes.copies:
+            with suppress_out_of_memory(), self.device.capped(self.total_bytes):
+                _held = self.device.allocate(SMALL_RESULTS_BYTES)
+        yield
 
     def note_usage(self, nbytes: int) -> None:
         if self.need_bytes:

@@ -42,13 +42,13 @@ def advice(pager: Pager, state_bytes: int = 0) -> str:
     homes, state_bytes = pager.homes, max(state_bytes, pager.inventory.nbytes)
     enough = f'{homes.tier}="{format_bytes(int(_RAISE * state_bytes))}"'
     subject = "Weights, gradients and optimizer state"
-    if not homes.capacity_bytes:
-        return f"{subject} have no tier to move to: add {enough} to the MemoryBudget."
-    if homes.capacity_bytes < state_bytes:
+    if homes.failure is None and homes.capacity_bytes < state_bytes:
+        if not homes.capacity_bytes:
+            return f"{subject} have no tier to move to: add {enough} to the MemoryBudget."
         return (
             f"{subject} have only {format_bytes(homes.capacity_bytes)} of their tier: raise it to {enough}."
         )
-    if pager.mover.failure:
+    if failure := pager.mover.failure or (homes.capacity_bytes < state_bytes and homes.failure):
         remedy = "Free some RAM" if homes.copies else "Free some space there, or set another disk_dir"
-        return f"{subject} could not all be moved: {pager.mover.failure.rstrip('.')}. {remedy}."
+        return f"{subject} could not all be moved: {(homes.failure or failure).rstrip('.')}. {remedy}."
     return ""

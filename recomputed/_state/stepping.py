@@ -10,7 +10,7 @@ from offload.errors import suppress_out_of_memory
 from recomputed._state import split_step
 from recomputed._state.inventory import Entry, Inventory, is_sharded
 from recomputed._state.order import Order
-from recomputed._state.pager import Pager
+from recomputed._state.pager import SMALL_RESULTS_BYTES, Pager
 from recomputed._state.split_step import Part
 
 
@@ -57,7 +57,7 @@ def _cache_blocks(pager: Pager, sizes: list[int]) -> None:
     """
     while sizes and pager.device.is_accelerator:
         with suppress_out_of_memory(), pager.device.capped(pager.total_bytes):
-            list(map(pager.device.allocate, sizes))
+            list(map(pager.device.allocate, [*sizes, SMALL_RESULTS_BYTES]))
             return
         if not pager.shed(sum(sizes)):
             return

@@ -101,7 +101,8 @@ def on_a_stream_of_its_own(loop):
 )
 def test_an_unedited_program_gets_the_plain_results(program, path):
     expected = plain(program)
-    loop = loop_with(24)
+    # A second stream has cuBLAS workspaces of its own.
+    loop = loop_with(48 if program is on_a_stream_of_its_own else 24)
     with software_gpu.lagging(100 if path == "native" else 50), contextlib.closing(loop.block):
         assert_identical((on_host(program(loop) or ()), state_of(loop)), expected)
         assert torch.cuda.memory_allocated() <= loop.block.budget.total
@@ -117,9 +118,10 @@ class Accumulating(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
+        total = gradient.sum()
         torch.autograd._enable_record_function(False)
         for weight in ctx.weights:
-            weight.grad.add_(gradient.sum())
+            weight.grad.add_(total)
         torch.autograd._enable_record_function(True)
         return gradient, *[None] * len(ctx.weights)
 
@@ -136,7 +138,7 @@ def adding_to_gradients_unheard(loop):
 
 def test_a_function_that_adds_to_a_gradient_unheard_loses_nothing():
     expected, _ = plain(adding_to_gradients_unheard)
-    loop = loop_with(22)
+    loop = loop_with(28)
     with contextlib.closing(loop.block):
         assert_identical(on_host(adding_to_gradients_unheard(loop)), expected)
         assert offloaded_bytes(loop.block.report())[1]

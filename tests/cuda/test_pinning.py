@@ -35,14 +35,14 @@ def test_a_slab_can_have_huge_pages_and_takes_only_its_own_size(gpu, nbytes):
     assert int(re.search(r"^Rss: +(\d+) kB", mapping, re.MULTILINE)[1]) * 1024 == nbytes
 
 
-@pytest.mark.parametrize("seconds", [0.001, 1])
+@pytest.mark.parametrize("seconds", [0.01, 1])
 def test_the_price_of_pinning_is_what_the_last_slab_took(gpu, seconds, monkeypatch):
     readings = iter([0, seconds])
     monkeypatch.setattr(pinned, "time", types.SimpleNamespace(perf_counter=readings.__next__))
     with Store(gpu, host_bytes=256 * MiB) as store:
         parcel = offload_payload(store, MiB)
         assert store.seconds_to_prepare(63 * MiB) == 0
-        assert store.seconds_to_prepare(127 * MiB) == pytest.approx(seconds, rel=0.5)
+        assert store.seconds_to_prepare(127 * MiB) == pytest.approx(seconds, rel=0.1)
         parcel.release()
 
 

@@ -20,13 +20,14 @@ from tests.support import MiB, assert_exact, saved_bytes, scheduler_with
 @pytest.mark.software_gpu
 @pytest.mark.parametrize("backward", ["inside", "outside", "prefetched"])
 @pytest.mark.parametrize(("tier", "policy"), [("none", "planner"), ("host", "planner"), ("host", "offload")])
-def test_a_steady_step_never_blocks_the_host(tier, policy, backward):
+def test_a_steady_step_blocks_the_host_only_to_check_replays(tier, policy, backward):
     waits = []
     run = Run(share=0.4, tier=tier, policy=policy, backward=backward, steps=6)
     report = run.check(lambda _: waits.append(software_gpu.host_waits()))
     assert report.recomputed_bytes + report.offloaded_bytes > 0
     # Until the plan has settled it may drop a result for the first time, and that is compared on the host.
-    assert waits[5] == waits[3]
+    # After the block the program may write a weight unseen, so that backward ends by comparing checksums.
+    assert waits[5] - waits[3] == 2 * (backward == "outside" and report.recomputed_bytes > 0)
 
 
 def test_torchs_own_watch_sees_no_wait_in_a_steady_step():

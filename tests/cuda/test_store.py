@@ -248,6 +248,7 @@ def test_a_card_that_is_not_the_current_one():
 def test_sources_and_buffers_are_freed_without_the_cycle_collector():
     gc.disable()
     try:
+        before = torch.cuda.memory_allocated()
         with a_store(host_bytes=64 * KiB, disk_bytes=MiB) as store:
             storage = payload(128 * KiB, device="cuda").untyped_storage()
             parcel, source = store.start_offload(storage), weakref.ref(storage)
@@ -256,7 +257,7 @@ def test_sources_and_buffers_are_freed_without_the_cycle_collector():
             assert source() is None
             for end in ("wait", "cancel", "synchronize"):
                 getattr(store.start_reload(parcel), end)()
-                assert torch.cuda.memory_allocated() == 0
+                assert torch.cuda.memory_allocated() == before
     finally:
         gc.enable()
 

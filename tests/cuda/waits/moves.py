@@ -111,12 +111,13 @@ def offloaded_after_a_replay_ahead():
 
 
 def _evicted_during_a_replay(end):
+    before = torch.cuda.memory_allocated()
     with a_table() as table:
         value = make(table)
         with table.streams.on_side():
             table.start_offload(value)
             end(table, value)
-        assert not torch.cuda.memory_allocated(), "the source is still on the device"
+        assert torch.cuda.memory_allocated() == before, "the source is still on the device"
         reuse_freed_blocks()
 
 
@@ -148,11 +149,12 @@ def interrupted_after_a_replay_ahead():
 
 
 def interrupted_during_an_offload():
+    before = torch.cuda.memory_allocated()
     with a_table() as table:
         table.start_offload(make(table))
         change_stream(table)
         table.clear()
-        assert not torch.cuda.memory_allocated(), "the source is still on the device"
+        assert torch.cuda.memory_allocated() == before, "the source is still on the device"
 
 
 def interrupted_on_another_stream():

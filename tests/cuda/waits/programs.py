@@ -112,6 +112,17 @@ def verified_on_another_stream(p):
     _sealed_on_another_stream(p, lambda: p.weight + 1)
 
 
+@program(dropped=[aten.add.Tensor], steps=1)
+def suspected_on_another_stream(p):
+    with p.scheduler:
+        loss = (p.weight + 1).sin().sum() + p.pack_something()
+        with torch.cuda.stream(p.second):
+            torch.ones(1, device="cuda")
+            p.weight.data_ptr()
+        p.weight.data.mul_(1)
+    del loss
+
+
 @program(offloaded=[None])
 def made_by_opaque_code_on_another_stream(p):
     with p.scheduler:

@@ -41,6 +41,7 @@ CALLS = [
     (Streams, "note_current", "_fill", None, programs.region_called_on_a_stream_that_it_leaves),
     (Streams, "join", "_offload_slice", None, programs.slice_packed_on_another_stream),
     (Streams, "join", "_original", None, programs.verified_on_another_stream),
+    (Streams, "join", "suspect_writes", None, programs.suspected_on_another_stream),
     (Streams, "join", "run", None, programs.prefetched_on_another_stream),
     (Streams, "join", "unpack", None, programs.read_from_another_streams_pool),
     (Streams, "join", "_vacate", None, programs.read_from_another_streams_pool),
