@@ -36,7 +36,7 @@ class Headroom:
         self.nbytes = 0
         self._least_bytes = self._raises = 0
         self._steps = self._flushed_at = 0
-        self._flushes = 0
+        self._flushes, self._has_flushed = 0, False
         #: For the running step: the most that could have been evicted, and the room that was left beside it.
         self._fullest = (0, 0)
         self._sizes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_STEPS)
@@ -59,10 +59,16 @@ class Headroom:
             if self._steps == 1:
                 self._gap_bytes = self._device.take_sampled_peak() - used_bytes
 
+    def count_flushes(self) -> None:
+        """Also at the end of backward, since a program may reset the allocator's counts between steps."""
+        before, self._flushes = self._flushes, self._device.flush_count()
+        self._has_flushed |= self._flushes > before
+
     def begin_step(self, free_bytes: int, largest_bytes: int, least_bytes: Callable[[], int] | None) -> None:
         """`largest_bytes` is of the last step. `least_bytes` is `None` if that one has failed."""
         (held_bytes, unused_bytes), self._fullest = self._fullest, (0, 0)
-        flushes, self._flushes = self._flushes, self._device.flush_count()
+        self.count_flushes()
+        has_flushed, self._has_flushed = self._has_flushed, False
         if not self._steps:
             # What earlier work has left in the cache would pass for this step's gaps.
             self._device.empty_cache()
@@ -72,7 +78,7 @@ class Headroom:
         self._sizes.append(largest_bytes)
         if self._steps == 2:
             self._learn(min(self._gap_bytes, free_bytes // 4), free_bytes, least_bytes)
-        elif self._flushes != flushes:
+        elif has_flushed:
             flushed_at, self._flushed_at = self._flushed_at, self._steps
             if self._steps - flushed_at <= _CLOSE_STEPS and self._raises < len(_SHARES):
                 given_up = int(_SHARES[self._raises] * max(held_bytes - least_bytes(), 0))

@@ -141,6 +141,11 @@ class Limit:
             self._has_logged_gaps = True
             _log.warning(advice)
 
+    def end_backward(self, tick: int) -> None:
+        self.outlook.end_backward(tick)
+        if self.monitor is not None and self.monitor.headroom is not None:
+            self.monitor.headroom.count_flushes()
+
     def about_gaps(self) -> str:
         """Advice, if fragmentation takes a notable part of `total`."""
         nbytes = 0 if self.monitor is None else self._device.stranded_bytes()

@@ -369,7 +369,7 @@ class Step:
         if native is not None and (kind is Row.END_BLOCK or native.run.is_at_end):
             native.end_block()
         if kind is Row.END_BACKWARD and self.phase is not Phase.PAST:
-            limit.outlook.end_backward(self.stats.clock if native is None else native.run.clock)
+            limit.end_backward(self.stats.clock if native is None else native.run.clock)
             if self.peaks is not None:
                 self.peaks.end_backward()
                 if not runtime.has_warned_of_thrashing and native is None:
