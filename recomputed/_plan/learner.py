@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from recomputed._graph.log import ValueInfo
 from recomputed._plan.advice import Advice
+from recomputed._plan.floor import find_floor
 from recomputed._plan.pattern import TIMED_STEPS, Pattern, Script
 from recomputed._plan.trace import Link
 
@@ -25,9 +26,12 @@ class Learner:
         # Where no step repeats another, timing and planning would be wasted.
         return None if self.last is None or self._misses > TIMED_STEPS else self.last.next or self.last
 
-    def least_bytes(self) -> int:
-        """How little a step like the last can hold, with no tier and with no op replayed twice."""
-        return 0 if self.last is None else self.last.least_bytes
+    def least_bytes(self, has_tier: bool) -> int:
+        """How little a step like the last can hold, with no op replayed twice."""
+        if self.last is None:
+            return 0
+        floor = find_floor(self.last.infos, has_tier=True) if has_tier else None
+        return min(self.last.least_bytes, floor.nbytes) if floor else self.last.least_bytes
 
     def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
         expected = self.expected

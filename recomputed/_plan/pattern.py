@@ -43,6 +43,8 @@ class Script:
     was_limited: bool
     had_tier: bool
     had_side_stream: bool
+    #: The `marks` of its outlook, which its margins came from.
+    marks: list[tuple[int, int]]
     #: How many steps in a row have followed it although they were too small for it.
     wasteful_steps: int = 0
 

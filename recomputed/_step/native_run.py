@@ -122,6 +122,7 @@ class NativeRun:
 
     def _follow(self, script: Script, *, however_small: bool = False) -> None:
         self.script = script
+        self._limit.outlook.repeat(script.marks)
         least, most = script.scales(self._limit_bytes)
         self.run.follow(
             script.log.rows, script.sizes, script.excess_bytes, 0 if however_small else least, most

@@ -6,6 +6,7 @@ The training thread, autograd's threads and the worker all reach the ledger thro
 
 from __future__ import annotations
 
+import functools
 import collections
 import os
 import threading
@@ -127,10 +128,10 @@ class Runtime:
             self.learner.forget_scripts()
         if state is not None:
             state.begin_block()
-        least_bytes = self.learner.least_bytes if self.has_succeeded else None
-        limit.begin_step(table.measured_bytes, least_bytes, was_short=table.stats.evicted)
-        self.has_succeeded = True
         link = link_of(self.store)
+        least = functools.partial(self.learner.least_bytes, link is not None) if self.has_succeeded else None
+        limit.begin_step(table.measured_bytes, least, was_short=table.stats.evicted)
+        self.has_succeeded = True
         if state is not None and limit.monitor is not None:
             target_bytes, rate = limit.monitor.target_bytes, self.store.bytes_per_second
             share_bytes, link = state.sharing.plan(self.learner.expected, link, target_bytes, rate)

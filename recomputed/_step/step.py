@@ -171,6 +171,8 @@ class Step:
             self.path = "native" if native.run.is_at_end and native.run.is_on_script else "mixed"
             _log.debug("the step leaves its script before %s", native.next_row())
             native.hand_over(self)
+            if not self.ledger.limit.outlook.in_backward:
+                self.ledger.limit.outlook.repeat([])
             self.native = None
             if makes_room and self.ledger.room_bytes < 0:
                 self.ledger.make_room(0)
@@ -438,5 +440,6 @@ class Step:
             was_limited=stats.was_limited,
             had_tier=self.advice.link is not None,
             had_side_stream=self.has_side_stream,
+            marks=self.ledger.limit.outlook.marks,
         )
         learner.learn(self.advice, script, stats.seconds("stall"))
