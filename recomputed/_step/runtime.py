@@ -6,8 +6,8 @@ The training thread, autograd's threads and the worker all reach the ledger thro
 
 from __future__ import annotations
 
-import functools
 import collections
+import functools
 import os
 import threading
 import warnings

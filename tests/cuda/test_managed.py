@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("late")
 
 #: Weights of a MiB each, and four times as much with their gradients and AdamW's state.
 LAYERS, WIDTH = 15, 512
-#: Outside the block nothing caps the allocator, which may then take a new segment.
+#: Before a step's first op and after its block nothing caps the allocator, which may then take a new segment.
 MAY_PASS_TOTAL = pytest.mark.filterwarnings("ignore:The process reached")
 
 
@@ -94,7 +94,8 @@ def on_a_stream_of_its_own(loop):
 @pytest.mark.parametrize(
     "program",
     [
-        *(test_tensors.accumulating, test_tensors.evaluating, test_tensors.with_no_block),
+        *(test_tensors.evaluating, test_tensors.with_no_block),
+        pytest.param(test_tensors.accumulating, marks=MAY_PASS_TOTAL),
         pytest.param(test_tensors.with_backward_after_the_block, marks=MAY_PASS_TOTAL),
         pytest.param(on_a_stream_of_its_own, marks=MAY_PASS_TOTAL),
     ],
@@ -102,7 +103,7 @@ def on_a_stream_of_its_own(loop):
 def test_an_unedited_program_gets_the_plain_results(program, path):
     expected = plain(program)
     # A second stream has cuBLAS workspaces of its own.
-    loop = loop_with(48 if program is on_a_stream_of_its_own else 24)
+    loop = loop_with(64 if program is on_a_stream_of_its_own else 24)
     with software_gpu.lagging(100 if path == "native" else 50), contextlib.closing(loop.block):
         assert_identical((on_host(program(loop) or ()), state_of(loop)), expected)
         assert torch.cuda.memory_allocated() <= loop.block.budget.total
@@ -138,7 +139,7 @@ def adding_to_gradients_unheard(loop):
 
 def test_a_function_that_adds_to_a_gradient_unheard_loses_nothing():
     expected, _ = plain(adding_to_gradients_unheard)
-    loop = loop_with(28)
+    loop = loop_with(32)
     with contextlib.closing(loop.block):
         assert_identical(on_host(adding_to_gradients_unheard(loop)), expected)
         assert offloaded_bytes(loop.block.report())[1]

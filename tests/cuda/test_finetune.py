@@ -1,0 +1,44 @@
+"""`examples/finetune.py --device cuda`, on a small model."""
+
+import re
+
+import pytest
+import torch
+
+from examples import finetune
+from tests.cuda.card import start_afresh
+from tests.pretrained import save_small_llama
+from tests.software_gpu import card_of
+from tests.support import MiB
+
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("stalls_ignored")]
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Returns the hash of the weights, the reserved MiB and the whole output."""
+    model_dir = save_small_llama(tmp_path, width=256, layers=10)
+
+    def run(*argv):
+        start_afresh()
+        assert finetune.main(["--model", str(model_dir), "--device", "cuda", *argv]) == 0
+        out = capsys.readouterr().out
+        digest, peak_mib = re.search(r"weights (\w+), peak memory (\d+) MiB", out).groups()
+        return digest, int(peak_mib), out
+
+    return run
+
+
+def test_it_gets_the_plain_weights_in_checkpointings_memory_and_in_less(run):
+    plain, plain_mib, _ = run("--plain")
+    _, least_mib, _ = run("--checkpointing")
+    assert least_mib < plain_mib
+
+    digest, peak_mib, out = run("--no-manage", "--budget", f"{least_mib}MiB")
+    assert digest == plain and peak_mib <= least_mib and "native:" in out
+
+    with card_of((least_mib - 24) * MiB):
+        with pytest.raises(torch.OutOfMemoryError):
+            run("--checkpointing")
+        digest, _, out = run("--budget", "90%")
+    assert digest == plain and "in a tier" in out and "native:" in out

@@ -1,0 +1,70 @@
+"""Whole loops in the memory that checkpointing reserves, as the allocator sees them."""
+
+import functools
+import random
+
+import pytest
+
+from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
+from tests.cuda.training import Qwen, Residual, Vit, run_loop
+from tests.support import MiB
+
+# On a real GPU, kernels have workspaces of their own, and the default ones do not repeat their bits.
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("stalls_ignored")]
+
+STEPS, STEADY_STEPS = 10, 3
+LOOPS = {
+    "residual": (lambda: Residual(256, 8), [1024] * STEPS),
+    "vit": (Vit, [32] * STEPS),
+    "qwen": (Qwen, [256] * STEPS),
+    "a large vocabulary": (lambda: Qwen(128, 4, 16384), [256] * STEPS),
+}
+
+
+@functools.cache
+def checkpointed(name, fused=True):
+    return run_loop(*LOOPS[name], is_checkpointed=True, fused=fused)
+
+
+def under(total_bytes, host="1GiB"):
+    return RecomputeScheduler(MemoryBudget(total=total_bytes, host=host))
+
+
+@pytest.mark.parametrize("host", [0, "1GiB"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_what_checkpointing_fits_settles_in_the_same_memory(name, host):
+    peer = checkpointed(name)
+    run = run_loop(*LOOPS[name], under(peer.reserved_bytes, host))
+    assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
+    assert run.shortages[-STEADY_STEPS:] == run.frees[-STEADY_STEPS:] == [0] * STEADY_STEPS
+    assert "native" in [report.path for report in run.reports]
+
+
+def test_an_optimizer_with_temporaries_stays_under_it_too():
+    peer = checkpointed("residual", fused=False)
+    run = run_loop(*LOOPS["residual"], under(peer.reserved_bytes), fused=False)
+    assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
+
+
+def test_no_total_fails_above_one_that_fits():
+    def fits(total_mib):
+        try:
+            run_loop(lambda: Residual(256, 8), [1024] * 3, under(total_mib * MiB, host=0))
+        except BudgetError:
+            return False
+        return True
+
+    outcomes = [fits(total_mib) for total_mib in (30, *range(108, 150, 6))]
+    assert outcomes == [False] + [True] * (len(outcomes) - 1)
+
+
+def test_a_budget_goes_on_fitting_as_lengths_change():
+    def make():
+        return Residual(128, 6)
+
+    choices = random.Random(0)
+    rows = [2048, 2048, *(choices.randint(512, 2048) for _ in range(120))]
+    peer = run_loop(make, rows, is_checkpointed=True)
+    run = run_loop(make, rows, under(peer.reserved_bytes))
+    assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
+    assert any(report.recomputed_bytes + report.offloaded_bytes for report in run.reports)
