@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from recomputed._async_backward import run_backward
 from recomputed._budget.budget import MemoryBudget
+from recomputed._budget.workspaces import place_workspaces
 from recomputed._checkpoint.automatic import AutomaticRegions
 from recomputed._compat.selftest import check_torch
 from recomputed._memory.stats import PrefetchEvent
@@ -85,6 +86,8 @@ class RecomputeScheduler:
                 )
             outer.depth += 1
             return self
+        if self._block is None and self._budget.total is not None:
+            place_workspaces()
         block = Block(self._steps)
         try:
             with self._entering:

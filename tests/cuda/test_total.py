@@ -54,7 +54,8 @@ def test_no_total_fails_above_one_that_fits():
             return False
         return True
 
-    outcomes = [fits(total_mib) for total_mib in (30, *range(108, 150, 6))]
+    least_mib = checkpointed("residual").reserved_bytes // MiB
+    outcomes = [fits(total_mib) for total_mib in (30, *range(least_mib, least_mib + 36, 6))]
     assert outcomes == [False] + [True] * (len(outcomes) - 1)
 
 
