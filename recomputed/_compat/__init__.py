@@ -570,6 +570,10 @@ def drop_post_accumulate_hooks(tensor: Any, is_dropped: Callable[[object], bool]
                 tensor._post_accumulate_grad_hooks = None
 
 
+def is_held_by_python_alone(tensor: Any) -> bool:
+    return bool(tensor._use_count() == 1)
+
+
 def is_only_a_gradient(tensor: Any) -> bool:
     """Whether only its parameter and Python refer to it, and no other tensor to its storage."""
     with no_function_modes():

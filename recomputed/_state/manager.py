@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from offload import Device, OffloadError
 from offload.homes import Homes, Place
+from recomputed import _compat
 from recomputed._budget.limit import Limit
 from recomputed._errors import warn_at_caller
 from recomputed._native.uses import Use, Uses
@@ -120,6 +121,16 @@ class Manager:
         with self._pager.working() as can_work:
             if can_work:
                 self._check_tier(flushes=True)
+
+    def leave_in_place(self, storage: torch.UntypedStorage) -> None:
+        """It comes back first if there is room, and else stays in its home."""
+        pager = self._pager
+        with pager.working():
+            if (entry := self._inventory.by_address.get(_compat.address_of(storage))) is not None:
+                pager.mover.land()
+                pager.use([entry])
+                pager.mover.bring_back(entry)
+                self._inventory.remove([entry])
 
     def adopt_gradient(self, weight: torch.Tensor) -> None:
         pager = self._pager

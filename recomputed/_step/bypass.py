@@ -31,6 +31,8 @@ class Way(enum.Enum):
     ALIAS = enum.auto()
     #: Anything may write it, from now on.
     POINTER = enum.auto()
+    #: The same, and another library keeps the address.
+    EXPORT = enum.auto()
     #: `tensor.data = other` is about to give the object other memory.
     REBINDING = enum.auto()
 
@@ -108,8 +110,11 @@ _FUNCTIONS = {
         *((torch, f"_fused_{name}_") for name in ("adam", "adamw", "sgd", "adagrad")),
     ],
     Way.POINTER: [
-        *((torch.Tensor, name) for name in ("data_ptr", "__dlpack__", "apply_", "map_", "map2_")),
+        *((torch.Tensor, name) for name in ("data_ptr", "apply_", "map_", "map2_")),
         (torch.UntypedStorage, "data_ptr"),
+    ],
+    Way.EXPORT: [
+        (torch.Tensor, "__dlpack__"),
         *((owner, "to_dlpack") for owner in (torch, torch.utils.dlpack)),
     ],
 }

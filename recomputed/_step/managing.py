@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.optim import Optimizer
 
+from recomputed import _compat
 from recomputed._errors import warn_at_caller
-from recomputed._state import optimizers
+from recomputed._state import exports, optimizers
 from recomputed._state.hooks import Hooks
 from recomputed._state.inventory import Managed
+from recomputed._step import bypass
 from recomputed._step.runtime import Runtime
 
 
@@ -37,6 +39,9 @@ class Managing:
             if runtime is None:
                 what = "no parameters" if device is None else f"parameters on {device}"
                 raise ValueError(f"manage() was given {what}. Pass a model that is on the CPU or on CUDA.")
+            if runtime.device.is_accelerator:
+                exports.keep_shared(managed.weights(), runtime.device.torch_device)
+                bypass.listen(self)
             self._displace_others()
             self._attach(runtime)
             assert runtime.state is not None
@@ -51,6 +56,16 @@ class Managing:
             self._attach(runtime)
         if runtime is self._runtime:
             self._hooks.renew()
+
+    @property
+    def is_listening(self) -> bool:
+        return self._hooks.remove.alive
+
+    def hear(self, way: bypass.Way, subject: object, package: str) -> None:
+        runtime, storage = self._runtime, _compat.memory_of(subject) if way is bypass.Way.EXPORT else None
+        if runtime and runtime.state and storage is not None and storage.device.type != "cpu":
+            exports.keep_exported(storage)
+            runtime.state.leave_in_place(storage)
 
     def _displace_others(self) -> None:
         """Two pagers would move one storage under each other, so the later call wins, as in a notebook."""
@@ -72,6 +87,7 @@ class Managing:
 
     def close(self) -> None:
         self._hooks.remove()
+        bypass.forget_idle_listeners()
 
 
 _all: weakref.WeakSet[Managing] = weakref.WeakSet()

@@ -70,6 +70,7 @@ class Suspicion:
                 if saves and rebinding.is_among_inputs(subject, saves):
                     step.leave_script("a saved tensor was given other data")
             return
+        way = Way.POINTER if way is Way.EXPORT else way
         if all(step.ledger.verifier.suspects_writes for step in steps) and steps:
             return
         steps = [step for step in steps if step.is_valid and not step.log.has_left_block]

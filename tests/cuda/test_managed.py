@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from recomputed import BudgetError, MemoryBudget
+from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
 from tests import software_gpu
 from tests.cuda.card import move_to, registered_bytes, start_afresh
 from tests.managed import test_tensors
@@ -167,3 +167,50 @@ def test_when_pinning_is_refused_the_update_is_whole():
         assert_identical(state_of(loop), expected)
         with pytest.raises(BudgetError, match="could not pin"):
             loop.step()
+
+
+def exporting(weight):
+    return torch.from_dlpack(weight.detach())
+
+
+def importing(weight):
+    theirs = weight.detach().clone()
+    weight.data = torch.from_dlpack(theirs)
+    return theirs
+
+
+def managing_late(before_manage):
+    """A loop that has to move weights, and what `before_manage` returns for its model."""
+    loop = loop_with(None)
+    before = before_manage(loop.model)
+    total = torch.cuda.memory_reserved() + 6 * MiB
+    loop.block = RecomputeScheduler(MemoryBudget(total=total, host="128MiB"))
+    loop.block.manage(loop.model, loop.optimizer)
+    return loop, before
+
+
+@pytest.mark.filterwarnings("ignore:The process reached")
+@pytest.mark.parametrize(("share", "is_late"), [(exporting, False), (importing, False), (exporting, True)])
+def test_a_weight_that_is_shared_through_dlpack_stays_shared(share, is_late):
+    def share_some(model):
+        return [share(layer.weight) for layer in model.layers[1:13:4]]
+
+    _, expected = plain(four_steps)
+    loop, theirs = managing_late(lambda model: is_late or share_some(model))
+    with contextlib.closing(loop.block):
+        loop.step(2)
+        theirs = share_some(loop.model) if is_late else theirs
+        loop.step(2)
+        assert offloaded_bytes(loop.block.report())[2]
+        for tensor, layer in zip(theirs, loop.model.layers[1:13:4], strict=True):
+            assert tensor.data_ptr() == layer.weight.data_ptr()
+        assert_identical(state_of(loop), expected)
+
+
+@pytest.mark.filterwarnings("ignore:The process reached")
+def test_a_state_dict_does_not_keep_weights_in_place():
+    loop, state = managing_late(lambda model: model.state_dict())
+    with contextlib.closing(loop.block):
+        loop.step(2)
+        assert offloaded_bytes(loop.block.report())[2]
+        assert_identical(on_host(state.values()), on_host(loop.model.state_dict().values()))
