@@ -380,10 +380,11 @@ class Ledger:
             return None  # The replay can wait until it is needed, and then has the program's pool.
         spare_bytes = self.limit.monitor.movable.spare_bytes if self.limit.monitor else 0
         has_more_gaps = device.take_sampled_peak() - device.used_bytes() > table.used_bytes + spare_bytes
-        if has_more_gaps and self._compacted_at is None and self._compact():
-            return self.limit.known_fit_bytes
+        # Evicting comes first in any case, or what is compacted might not fit again.
         fit_bytes = self.shrink()
-        return self.limit.known_fit_bytes if fit_bytes is None and self._compact() else fit_bytes
+        if (fit_bytes is None or (has_more_gaps and self._compacted_at is None)) and self._compact():
+            return self.limit.known_fit_bytes if fit_bytes is None else fit_bytes
+        return fit_bytes
 
     def shrink(self) -> int | None:
         """Give up a quarter of what is held. Return what to stay under, or `None` if nothing could go."""
