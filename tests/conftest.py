@@ -14,8 +14,21 @@ from recomputed._plan.side_stream import SideStreamTrial
 from recomputed._step.hooks import current_block
 from tests import gpu_suite, software_gpu, support
 
+#: Sweeps and long runs in processes of their own. Each is the start of a test's id.
+EXHAUSTIVE = (
+    "tests/hazards/test_long_graphs.py",
+    "tests/hazards/test_operators.py",
+    "tests/integrations/test_examples.py",
+    "tests/managed/test_total.py",
+    "tests/scheduler/test_faults.py::test_ctrl_c_at_every_call_site",
+    "tests/scheduler/test_processes.py",
+    "tests/test_benchmarks.py",
+    "tests/test_demo.py::test_it_runs_without_numpy_or_any_extra",
+)
+
 
 def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow sweeps, as .ci/run does")
     parser.addoption("--device", default="cpu", help="where the correctness tests run: cpu, cuda or cuda:N")
     parser.addoption(
         "--gpu-suite",
@@ -63,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not _is_on_gpu(config):
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+        elif item.nodeid.startswith(EXHAUSTIVE) and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
         elif item.get_closest_marker("software_gpu") and not software_gpu.IS_PRESENT:
             item.add_marker(pytest.mark.skip(reason="needs the software GPU"))
         elif software_gpu.IS_PRESENT and _is_on_gpu(config) and (what := gpu_suite.lacking(item)):
