@@ -104,7 +104,7 @@ def _set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
         rebinding.follow(tensor)
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Way, list[tuple[object, str]]] = {
     Way.ALIAS: [
         (torch.Tensor, "numpy"),
         *((torch, f"_fused_{name}_") for name in ("adam", "adamw", "sgd", "adagrad")),
