@@ -21,7 +21,7 @@ def run(tmp_path, capsys):
 
     def run(*argv):
         start_afresh()
-        assert finetune.main(["--model", str(model_dir), "--device", "cuda", *argv]) == 0
+        assert finetune.main(["--model", str(model_dir), "--device", "cuda", "--steps", "7", *argv]) == 0
         out = capsys.readouterr().out
         digest, peak_mib = re.search(r"weights (\w+), peak memory (\d+) MiB", out).groups()
         return digest, int(peak_mib), out

@@ -9,6 +9,7 @@ from torch import nn
 
 from offload.cuda import CudaDevice
 from recomputed import BudgetError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
+from recomputed._budget.workspaces import place_workspaces
 from tests.cuda.card import room_for
 from tests.models import Blocks, Stack, train
 from tests.software_gpu import pinning_at_most
@@ -72,6 +73,7 @@ def test_an_op_that_can_never_fit_raises_torchs_own_error():
 
 def test_after_backward_runs_out_of_memory_a_replay_leaves_nothing_beside_its_result():
     weight = nn.Parameter(torch.ones(256, 256, device="cuda"))
+    place_workspaces()
     most_bytes = torch.cuda.memory_allocated() + 1.5 * weight.nbytes
 
     class Hungry(torch.autograd.Function):

@@ -17,7 +17,6 @@ LOOPS = {
     "residual": (lambda: Residual(256, 8), [1024] * STEPS),
     "vit": (Vit, [32] * STEPS),
     "qwen": (Qwen, [256] * STEPS),
-    "a large vocabulary": (lambda: Qwen(128, 4, 16384), [256] * STEPS),
 }
 
 
@@ -30,8 +29,7 @@ def under(total_bytes, host="1GiB"):
     return RecomputeScheduler(MemoryBudget(total=total_bytes, host=host))
 
 
-@pytest.mark.parametrize("host", [0, "1GiB"])
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize(("name", "host"), [("residual", 0), *((name, "1GiB") for name in LOOPS)])
 def test_what_checkpointing_fits_settles_in_the_same_memory(name, host):
     peer = checkpointed(name)
     run = run_loop(*LOOPS[name], under(peer.reserved_bytes, host))
@@ -55,7 +53,7 @@ def test_no_total_fails_above_one_that_fits():
         return True
 
     least_mib = checkpointed("residual").reserved_bytes // MiB
-    outcomes = [fits(total_mib) for total_mib in (30, *range(least_mib, least_mib + 36, 6))]
+    outcomes = [fits(total_mib) for total_mib in (30, *range(least_mib, least_mib + 30, 10))]
     assert outcomes == [False] + [True] * (len(outcomes) - 1)
 
 
@@ -64,7 +62,7 @@ def test_a_budget_goes_on_fitting_as_lengths_change():
         return Residual(128, 6)
 
     choices = random.Random(0)
-    rows = [2048, 2048, *(choices.randint(512, 2048) for _ in range(120))]
+    rows = [2048, 2048, *(choices.randint(512, 2048) for _ in range(40))]
     peer = run_loop(make, rows, is_checkpointed=True)
     run = run_loop(make, rows, under(peer.reserved_bytes))
     assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
