@@ -12,6 +12,7 @@ storages wait for the copy, and never the host.
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import weakref
 
@@ -34,6 +35,9 @@ class PinnedHomes(Homes):
         super().__init__(store, swap)
         self.device = device
         self.outbound, self.inbound = Link(device), Link(device)
+        #: In a user's pool, what comes back would split the large segments that activations need whole. But
+        #: expandable segments unmap a freed block once its stream is idle, and only users wait for copies.
+        self.has_own_pool = device.keeps_freed_blocks()
         self.users: dict[Stream, None] = {}
         #: Slabs that no home has, by size. Gradients come and go at each step, and pinning is slow.
         self.idle: _Idle = collections.defaultdict(list)
@@ -99,9 +103,8 @@ class PinnedHome(Home):
         """Raises `torch.OutOfMemoryError`, and is then still away."""
         if (storage := self._intact()) is not None and storage.data_ptr() == self._address:
             link, device = self.homes.inbound, self.homes.device
-            # Expandable segments unmap a freed block once its own stream is idle. So that has to be a user's
-            # stream, which waits for every copy of the block.
-            buffer = device.allocate(self.nbytes)
+            with device.use_stream(link.stream) if self.homes.has_own_pool else contextlib.nullcontext():
+                buffer = device.allocate(self.nbytes)
             self._wait_for_users_of_home(link.stream)
             self._move = storage, buffer, link.start_copy(buffer, 0, self._slab, 0, self.nbytes)
             self.homes.fetched_bytes += self.nbytes
