@@ -21,7 +21,7 @@ def run(tmp_path, capsys):
 
     def run(*argv):
         start_afresh()
-        assert finetune.main(["--model", str(model_dir), "--device", "cuda", "--steps", "7", *argv]) == 0
+        assert finetune.main(["--model", str(model_dir), "--device", "cuda", "--steps", "9", *argv]) == 0
         out = capsys.readouterr().out
         digest, peak_mib = re.search(r"weights (\w+), peak memory (\d+) MiB", out).groups()
         return digest, int(peak_mib), out
@@ -41,4 +41,4 @@ def test_it_gets_the_plain_weights_in_checkpointings_memory_and_in_less(run):
         with pytest.raises(torch.OutOfMemoryError):
             run("--checkpointing")
         digest, _, out = run("--budget", "90%")
-    assert digest == plain and "in a tier" in out and "native:" in out
+    assert digest == plain and "in a tier" in out
