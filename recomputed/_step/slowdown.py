@@ -26,10 +26,11 @@ def warn_if_thrashing(step: Step) -> bool:
     is_notable = stats.replayed_ops >= _NOTABLE_OPS or stats.replayed_bytes >= _NOTABLE_BYTES
     if not (is_notable and step.log.is_whole):
         return False
-    if stats.replayed_bytes < _THRASHING_FORWARDS * sum(info.nbytes for info in step.infos()):
+    infos = step.infos()
+    if stats.replayed_bytes < _THRASHING_FORWARDS * sum(info.nbytes for info in infos):
         return False
     # A plan replays each op once at most.
-    calm_bytes = make_plan(make_trace(step.infos(), stats.clock), 0).peak_bytes
+    calm_bytes = make_plan(make_trace(infos, stats.clock), 0).peak_bytes
     remedies = []
     if calm_bytes > limit.activation_bytes - stats.reserved_bytes:
         remedies.append(f"activations={format_bytes(calm_bytes + stats.reserved_bytes)}")

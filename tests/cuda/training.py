@@ -88,7 +88,7 @@ class Run:
     reports: list = dataclasses.field(default_factory=list)
 
 
-def run_loop(make, sizes, scheduler=None, *, is_checkpointed=False, is_managed=False, fused=True):
+def run_loop(make, sizes, scheduler=None, *, is_checkpointed=False, fused=True):
     """Train a new model on an empty card, with AdamW. Each step's batch has the next of `sizes`."""
     start_afresh()
     torch.manual_seed(0)
@@ -97,8 +97,6 @@ def run_loop(make, sizes, scheduler=None, *, is_checkpointed=False, is_managed=F
     if is_checkpointed:
         model.checkpoint_blocks()
     with contextlib.closing(scheduler) if scheduler else contextlib.nullcontext():
-        if is_managed:
-            scheduler.manage(model, optimizer)
         for size in sizes:
             torch.cuda.reset_accumulated_memory_stats()
             with scheduler or contextlib.nullcontext():
