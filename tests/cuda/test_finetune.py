@@ -11,7 +11,7 @@ from tests.pretrained import save_small_llama
 from tests.software_gpu import card_of
 from tests.support import MiB
 
-pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("stalls_ignored")]
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("timeless")]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.managed import test_tensors
 from tests.managed.loops import Net, adamw, offloaded_bytes, start
 from tests.support import MiB, assert_identical
 
-pytestmark = pytest.mark.usefixtures("late")
+pytestmark = pytest.mark.usefixtures("late", "timeless")
 
 #: Weights of a MiB each, and four times as much with their gradients and AdamW's state.
 LAYERS, WIDTH = 15, 512

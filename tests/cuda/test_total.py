@@ -10,7 +10,7 @@ from tests.cuda.training import Qwen, Residual, Vit, run_loop
 from tests.support import MiB
 
 # On a real GPU, kernels have workspaces of their own, and the default ones do not repeat their bits.
-pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("stalls_ignored")]
+pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("timeless")]
 
 STEPS, STEADY_STEPS = 10, 3
 LOOPS = {
