@@ -63,11 +63,8 @@ class _CudaStopwatch:
 class CudaDevice(Accelerator):
     flops_per_second = 1e14
     bytes_per_second = 1e12
-
-    @staticmethod
-    def with_launch(kernel_seconds: float) -> float:
-        # The host launches the next kernel while this one runs.
-        return max(kernel_seconds, 1e-5)
+    # The host launches the next kernel while this one runs.
+    launch_seconds, least_op_seconds = 0.0, 1e-5
 
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)

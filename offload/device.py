@@ -60,10 +60,12 @@ class Device(ABC):
     flops_per_second: float
     bytes_per_second: float
 
-    @staticmethod
-    def with_launch(kernel_seconds: float) -> float:
+    #: What the host adds to each op, and the least that an op takes.
+    launch_seconds, least_op_seconds = 1e-4, 0.0
+
+    def with_launch(self, kernel_seconds: float) -> float:
         """What one more op adds to a step, given its kernel's time."""
-        return kernel_seconds + 1e-4
+        return max(kernel_seconds + self.launch_seconds, self.least_op_seconds)
 
     @abstractmethod
     def current_stream(self) -> Stream:

@@ -30,10 +30,10 @@ from recomputed._errors import BudgetError
 from recomputed._estimate.estimate import estimate
 from recomputed._estimate.result import Estimate
 from recomputed._exclusion import never_recompute
+from recomputed._memory.policies import SavedActivation
 from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
-from recomputed._step.saved import SavedActivation
 
 __all__ = [
     "SAC_IGNORED_OPS",

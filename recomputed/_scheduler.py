@@ -16,13 +16,13 @@ from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.workspaces import place_workspaces
 from recomputed._checkpoint.automatic import AutomaticRegions
 from recomputed._compat.selftest import check_torch
+from recomputed._memory.policies import Policy
 from recomputed._memory.stats import PrefetchEvent
 from recomputed._report.report import Report
 from recomputed._report.summary import summarize
 from recomputed._step import hooks
 from recomputed._step.block import Block
 from recomputed._step.prefetch import Prefetch
-from recomputed._step.saved import Policy
 from recomputed._step.steps import Steps
 from recomputed._step.suspicion import Suspicion
 from recomputed._step.worker import Worker
@@ -186,8 +186,6 @@ class RecomputeScheduler:
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"backward() needs the loss tensor, not {type(loss).__name__}.")
         self._steps.listeners.use_running_loop()
-        if self._steps.last is not None:
-            self._steps.last.leave_script("backward was awaited")
         call = functools.partial(loss.backward, gradient, retain_graph, create_graph, inputs)
         await run_backward(self._backward_worker, loss.device, call)
         await self._steps.listeners.wait_async()
@@ -196,14 +194,12 @@ class RecomputeScheduler:
         """Call `hook`, a plain or `async` function, for each finished reload or replay."""
         if not callable(hook):
             raise TypeError(f"The hook must be a function, not {type(hook).__name__}.")
-        if self._steps.last is not None:
-            self._steps.last.hand_over()
         return self._steps.listeners.register(hook)
 
     def report(self) -> Report:
         """What the last step did, or has done so far."""
         step = self._steps.last
-        return Report() if step is None else step.runtime.inspect(summarize, step)
+        return Report() if step is None else step.engine.inspect(summarize, step)
 
     def close(self) -> None:
         """Release threads, pools and files, and bring managed tensors back if the device has room.

@@ -2,16 +2,15 @@ import gc
 import math
 import os
 import signal
-import warnings
 
 import pytest
 import torch
 
-from recomputed._memory import invariants
 from recomputed._native import build
 from recomputed._plan import pattern
 from recomputed._plan.side_stream import SideStreamTrial
 from recomputed._step.hooks import current_block
+from recomputed._step.runtime import Runtime
 from tests import gpu_suite, software_gpu, support
 
 #: Sweeps and long runs in processes of their own. Each is the start of a test's id.
@@ -46,7 +45,7 @@ def _gpu_suite(config):
 
 
 def pytest_configure(config):
-    invariants.enabled = True
+    Runtime.checks_invariants = True
     if _is_on_gpu(config):
         if not torch.cuda.is_available():
             raise pytest.UsageError("--device cuda was given, but torch finds no GPU. `.ci/cuda` needs none.")
@@ -54,9 +53,8 @@ def pytest_configure(config):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         for line in gpu_suite.WARNINGS:
             config.addinivalue_line("filterwarnings", line)
-    # Now, so that no test sees its line of progress. A failed build is a warning, and so an error.
-    with warnings.catch_warnings(action="error"):
-        build.load()
+    # Now, so that no test sees its line of progress.
+    build.load()
 
 
 def pytest_generate_tests(metafunc):
@@ -102,25 +100,21 @@ def _kernels(request, monkeypatch):
 @pytest.fixture
 def device(request, monkeypatch):
     if _is_on_gpu(request.config) and not request.node.get_closest_marker("cuda"):
-        # Its trial goes by the clock, and each change of mind sends a step through Python.
+        # Its trial goes by the clock.
         monkeypatch.setattr(SideStreamTrial, "wants_it", lambda _: True)
     return torch.empty(0, device=request.config.getoption("--device")).device
 
 
 @pytest.fixture
 def stalls_ignored(monkeypatch):
-    """A wait for a busy disk can bring a new plan, whose first step goes through Python."""
+    """A wait for a busy disk can bring a new plan."""
     monkeypatch.setattr(pattern, "_STALL_SHARE", math.inf)
 
 
-@pytest.fixture(params=["native", "python"])
-def path(request, monkeypatch, stalls_ignored):
-    """The way that steps go once they repeat."""
-    if request.param == "python":
-        monkeypatch.setenv("RECOMPUTED_NATIVE", "0")
-    elif build.load() is None:
-        pytest.skip("RECOMPUTED_NATIVE=0")
-    return request.param
+@pytest.fixture
+def first_drops_unchecked():
+    with support.first_drops_unchecked():
+        yield
 
 
 @pytest.fixture(autouse=True)

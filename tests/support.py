@@ -5,10 +5,12 @@ import contextlib
 import copy
 import functools
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
 
 from recomputed import CheckpointPolicy, MemoryBudget, RecomputeScheduler
+from recomputed._step.host import Host
 from tests.allocations import run_both
 
 KiB, MiB = 2**10, 2**20
@@ -26,6 +28,11 @@ def scheduler_with(activations="1GiB", *, policy=None, side_stream=True, **limit
     return RecomputeScheduler(
         MemoryBudget(activations=activations, **limits), policy=policy, side_stream=side_stream
     )
+
+
+def first_drops_unchecked():
+    """Schedulers that begin in it replay no result before its first drop. That net would hide a wrong rule."""
+    return mock.patch.multiple(Host, FREE_REPLAYS=0, REPLAYS_PER_OP=0)
 
 
 def recomputing():

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from recomputed._memory.values import ABSENT, HELD, Value
 
 from recomputed._memory import invariants
-from recomputed._memory.values import ABSENT, HELD, Value
+from tests.engine.programs import CASES, assert_step_is_exact
 from tests.models import Stack, train
-from tests.native.programs import CASES, assert_step_is_exact
 from tests.support import assert_exact, scheduler_with
 
 ROOT = Path(__file__).parents[1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from offload import Device
 from recomputed._budget.budget import MemoryBudget
@@ -13,6 +14,7 @@ from recomputed._budget.lesson import Lesson
 from recomputed._budget.monitor import Monitor
 from recomputed._budget.outlook import Outlook
 from recomputed._budget.sizes import format_bytes, resolve
+from recomputed._budget.state import FixedState
 from recomputed._plan.trace import MOST_CACHED_SHARE
 
 _log = logging.getLogger("recomputed")
@@ -22,22 +24,19 @@ _GAP_SHARE = 0.05
 
 
 class Limit:
-    def __init__(self, device: Device, budget: MemoryBudget) -> None:
-        self._device = device
-        self._budget = budget
-        self.monitor = None if budget.total is None else Monitor(device)
+    def __init__(self, device: Device, budget: MemoryBudget, published: Any) -> None:
+        """The engine reads the figures from `published` (`_native/engine/limits.h`)."""
+        self._device, self._budget, self._published = device, budget, published
+        self.outlook: Outlook = published.outlook
+        self.monitor = None if budget.total is None else Monitor(device, self.outlook)
         self.activation_bytes = UNLIMITED
         #: What eviction aims for. Under `total` it leaves a margin, which a step may use rather than fail.
         self.aim_bytes = UNLIMITED
-        #: What autocast's weight copies take from `activations`.
-        self.reserved_bytes = 0
         self.census = Census(device.torch_device)
-        self.outlook = Outlook()
         #: What was left after the device last ran out of memory.
         self._known_fit = Lesson()
         #: The same, for the rest of this step.
         self._step_fit_bytes = UNLIMITED
-        self._cached_bytes = 0
         #: What activations may have of the room that they share with managed state.
         self._share_bytes = UNLIMITED
         self._has_logged = self._has_logged_gaps = False
@@ -45,7 +44,6 @@ class Limit:
     def begin_step(self, held_bytes: int, least_bytes: Callable[[], int] | None, *, was_short: bool) -> None:
         """`least_bytes` tells how little the last step could have held. It is `None` if that has failed."""
         budget = self._budget
-        self.outlook = Outlook()
         # Under `total`, the headroom looks after what an accelerator's step has got over by itself.
         has_headroom = self.monitor is not None and self._device.is_accelerator and least_bytes is not None
         if self._step_fit_bytes < self._lasting_fit_bytes and not has_headroom:
@@ -54,11 +52,12 @@ class Limit:
         self._known_fit.count_step()
         if budget.activations is not None:
             self.activation_bytes = min(resolve(budget.activations, self._device.capacity_bytes), UNLIMITED)
+        self._published.begin_step(self.activation_bytes, int(self.activation_bytes * MOST_CACHED_SHARE))
+        self.outlook = self._published.outlook
         if self.monitor is not None:
             self.monitor.begin_step(
                 self.total_bytes(), held_bytes, self.outlook, least_bytes, was_short=was_short
             )
-        self._cached_bytes = self.reserved_bytes = 0
         self._update()
 
     def total_bytes(self) -> int:
@@ -81,25 +80,14 @@ class Limit:
             return self.activation_bytes
         return min(self.activation_bytes, self.monitor.total_bytes - self.monitor.other_bytes)
 
-    def count_weight_copy(self, change_bytes: int) -> None:
-        """Autocast's cache has got, or given up, a cast of a weight.
-
-        Those cannot be evicted, and emptying the cache would change the gradient of a weight that is used
-        twice. So other activations make way for them.
-        """
-        if self.activation_bytes == UNLIMITED:
-            return
-        allowance_bytes = int(self.activation_bytes * MOST_CACHED_SHARE)
-        if change_bytes > 0 and self._cached_bytes > allowance_bytes and not self._has_logged:
+    def warn_of_cache(self) -> None:
+        if not self._has_logged:
             self._has_logged = True
             _log.warning(
                 "Autocast's cache holds weight copies of more than the %s that activations allows for them, "
                 "and the rest comes on top. Pass cache_enabled=False to torch.autocast, or set total.",
-                format_bytes(allowance_bytes),
+                format_bytes(int(self.activation_bytes * MOST_CACHED_SHARE)),
             )
-        self._cached_bytes = max(0, self._cached_bytes + change_bytes)
-        self.reserved_bytes = min(self._cached_bytes, allowance_bytes)
-        self._update()
 
     @property
     def known_fit_bytes(self) -> int:
@@ -115,28 +103,24 @@ class Limit:
 
     # Only `total` gives these anything to do.
 
-    def look(self, held_bytes: int, tick: int, *, force: bool = False) -> None:
-        if self.monitor is not None and self.monitor.look(held_bytes, tick, force=force):
-            self.monitor.note_growth()
+    def look(self, held_bytes: int, tick: int) -> None:
+        if self.monitor is not None:
+            self.monitor.look(held_bytes, tick)
             self._update()
+            self._published.note_look(tick, *self.monitor.next_look())
             self.make_way(min(held_bytes, self.aim_bytes))
 
-    @property
-    def clear_bytes(self) -> int:
-        """What the ledger can hold with no managed state having to leave."""
-        spare_bytes = 0 if self.monitor is None else self.monitor.movable.spare_bytes
-        return self.monitor.room_bytes - spare_bytes if self.monitor and spare_bytes > 0 else UNLIMITED
-
     def make_way(self, held_bytes: int) -> None:
-        """The ledger is about to hold that much."""
-        if self.monitor is not None and (excess_bytes := held_bytes - self.clear_bytes) > 0:
-            self.monitor.movable.shed(min(excess_bytes, self.monitor.movable.spare_bytes))
+        """The ledger is about to hold that much, for which managed state may have to leave."""
+        if self.monitor is not None and (spare_bytes := self.monitor.movable.spare_bytes) > 0:
+            if (excess_bytes := held_bytes + spare_bytes - self.monitor.room_bytes) > 0:
+                self.monitor.movable.shed(min(excess_bytes, spare_bytes))
 
     def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:
         self.outlook.enter_backward(tick)
         if was_short:
             self.trim(held_bytes)
-        self.look(held_bytes, tick, force=True)
+        self.look(held_bytes, tick)
         if was_short and not self._has_logged_gaps and (advice := self.about_gaps()):
             self._has_logged_gaps = True
             _log.warning(advice)
@@ -157,21 +141,15 @@ class Limit:
             "activations."
         )
 
-    def take_over(self, nbytes: int) -> None:
-        """Memory that was the program's has become the ledger's."""
-        if self.monitor is not None:
-            self.monitor.other_bytes -= nbytes
-            self._update()
-
-    def is_crowded(self, held_bytes: int) -> bool:
-        return self.monitor is not None and held_bytes > self.monitor.room_bytes
-
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         if self.monitor is not None:
             self.monitor.trim(held_bytes, force=force)
             self._update()
 
     def _update(self) -> None:
-        self.aim_bytes = min(self.activation_bytes - self.reserved_bytes, self.known_fit_bytes)
-        if self.monitor is not None:
-            self.aim_bytes = min(self.aim_bytes, self.monitor.aim_bytes, self._share_bytes)
+        monitor, self.aim_bytes = self.monitor, min(self.activation_bytes, self.known_fit_bytes)
+        if monitor is not None:
+            self.aim_bytes = min(self.aim_bytes, monitor.aim_bytes, self._share_bytes)
+        is_shared = monitor is not None and not isinstance(monitor.movable, FixedState)
+        room_bytes = monitor and monitor.room_bytes
+        self._published.update(self.aim_bytes, self.ceiling_bytes, self.known_fit_bytes, room_bytes, is_shared)

@@ -11,7 +11,8 @@ State that `manage` can move away is no part of `other`: it has whatever the led
 from __future__ import annotations
 
 import collections
-import time
+import math
+import sys
 from collections.abc import Callable
 
 from offload import Device
@@ -31,18 +32,17 @@ _HOST_GROWTH_BOUND = 1e12
 _TEMPORARIES = 2
 _TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
 _REMEMBERED_STEPS = 8
-_NATIVE_LOOK_SECONDS = 5e-3
 
 
 class Monitor:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, outlook: Outlook) -> None:
         self._device = device
         self.movable: MovableState = FixedState()
         self.total_bytes = 0
         self.other_bytes = self.other_at_start = 0
         #: What the forward should aim for, leaving room for what is known to come.
         self.target_bytes = 0
-        self._outlook = Outlook()
+        self._outlook = outlook
         self.headroom = Headroom(device) if isinstance(device, Accelerator) else None
         self._other_after_trim = self._gradient_bytes = self._largest_bytes = self._tick = 0
         #: How much of the free room could not be used for activations at the turn: now, and in past steps.
@@ -52,7 +52,7 @@ class Monitor:
         # From allocations that met the cap.
         self._forward_growth, self._backward_extra = Lesson(), Lesson()
         self._extra_gradient_bytes = self._held_bytes = self._most_held_bytes = 0
-        self._next_look_at = 0.0
+        self._used_bytes = 0
 
     def begin_step(
         self,
@@ -122,32 +122,28 @@ class Monitor:
         temporary_bytes = min(count * self._largest_bytes, self._most_temporary_bytes)
         return temporary_bytes + min(self.total_bytes // 100, self._free_bytes // 2)
 
-    def look(self, held_bytes: int, tick: int, *, force: bool = False) -> bool:
-        """Return whether `room_bytes` may have changed."""
+    def look(self, held_bytes: int, tick: int) -> None:
         outlook = self._outlook
-        if not force and outlook.largest_bytes == self._largest_bytes and self.seconds_to_next_look > 0:
-            return False
-        outlook.look(tick)
         self._largest_bytes, self._tick, self._gradient_bytes = outlook.largest_bytes, tick, 0
         if outlook.in_backward:
             self._gradient_bytes = outlook.gradient_bytes(tick)
             # What was learned at the logits, or on a longer batch, shrinks with the tensors.
             scale = min(1, self._gradient_bytes / max(self._extra_gradient_bytes, 1))
             self._gradient_bytes += int(scale * (self._backward_extra.nbytes or 0))
-        used_bytes = self._measure(held_bytes)
+        self._measure(held_bytes)
         if self.headroom is not None:
             movable_bytes = held_bytes + max(self.movable.spare_bytes, 0)
-            self.headroom.note(movable_bytes, self._whole_room_bytes, used_bytes)
-        return True
+            self.headroom.note(movable_bytes, self._whole_room_bytes, self._used_bytes)
+        self._note_growth()
 
-    @property
-    def seconds_to_next_look(self) -> float:
-        return self._next_look_at - time.perf_counter()
-
-    @property
-    def seconds_to_next_native_look(self) -> float:
-        """A step that repeats has few surprises, and on an accelerator a look takes as long as ten ops."""
-        return _NATIVE_LOOK_SECONDS if self._device.is_accelerator else self.seconds_to_next_look
+    def next_look(self) -> tuple[float, int]:
+        """It is due after so many seconds, or when the program has allocated so many bytes."""
+        if not self._device.is_accelerator:
+            spare_bytes = self.total_bytes - self._used_bytes
+            return max(_LOOK_EVERY_SECONDS, spare_bytes / _HOST_GROWTH_BOUND), sys.maxsize
+        # A look takes as long as ten ops there. But the margin may have room for only one of these gradients.
+        is_large = _TEMPORARIES * self._gradient_bytes > self._most_temporary_bytes
+        return math.inf, 0 if is_large else self._slack_bytes
 
     def trim(self, held_bytes: int, *, force: bool = False) -> None:
         """Have freed memory returned, if enough may have piled up to be worth the page faults to come."""
@@ -157,7 +153,7 @@ class Monitor:
             self._measure(held_bytes)
             self._other_after_trim = self.other_bytes
 
-    def note_growth(self) -> None:
+    def _note_growth(self) -> None:
         """Remember, for the next step, what the rest needs while the ledger is at its fullest."""
         share_left = self._outlook.share_left(self._tick) if self._outlook.in_backward else 0
         if share_left > 0.5:
@@ -191,18 +187,10 @@ class Monitor:
         else:
             self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
 
-    def _measure(self, held_bytes: int) -> int:
-        used_bytes = self._device.used_bytes()
+    def _measure(self, held_bytes: int) -> None:
+        used_bytes = self._used_bytes = self._device.used_bytes()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
         self.other_bytes = max(0, used_bytes - held_bytes - self.movable.spare_bytes)
         self.movable.note_usage(used_bytes + self.margin_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)
-        seconds = _LOOK_EVERY_SECONDS
-        if not self._device.is_accelerator:
-            seconds = max(seconds, (self.total_bytes - used_bytes) / _HOST_GROWTH_BOUND)
-        elif _TEMPORARIES * self._gradient_bytes > self._most_temporary_bytes:
-            # The margin has room for only one of these gradients.
-            seconds = 0
-        self._next_look_at = time.perf_counter() + seconds
-        return used_bytes

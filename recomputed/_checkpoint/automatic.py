@@ -7,7 +7,6 @@ them, each call is watched for what a replay could not undo, and all that they m
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import sys
@@ -26,9 +25,7 @@ from recomputed._checkpoint.inputs import Arguments
 from recomputed._checkpoint.scheduled import ScheduledRegion
 from recomputed._checkpoint.state import is_recomputing
 from recomputed._compat import patches
-from recomputed._graph.log import ValueInfo
 from recomputed._graph.opaque import OpaqueCode
-from recomputed._record.probe import Probe
 from recomputed._record.python_state import CONSTANTS, PythonState, variables_of
 from recomputed._step.block import Block
 from recomputed._step.hooks import ThreadHooks, recorded_block
@@ -57,26 +54,26 @@ class AutomaticRegions:
         self._modules: weakref.WeakSet[Module] = weakref.WeakSet()
         self._roomy_steps = 0
         #: Within one block: by class and `id`, what each module has left with no recipe, and who is like it.
-        self._stuck: dict[type, dict[int, list[ValueInfo]]] = {}
+        self._stuck: dict[type, dict[int, list[Any]]] = {}
         self._siblings: dict[Module, list[Module]] = {}
 
     def begin_block(self, block: Block, last: Step | None) -> None:
         block.at_end(self._stuck.clear)
         block.at_end(self._siblings.clear)
         if last is not None and self._modules:
-            has_evicted = last.stats.evicted if last.native is None else last.native.run.has_evicted
-            self._roomy_steps = 0 if has_evicted else self._roomy_steps + 1
+            self._roomy_steps = 0 if last.log.has_evicted else self._roomy_steps + 1
             if self._roomy_steps >= _ROOMY_STEPS:
                 self._modules.clear()
         block.on_stuck = self._note_stuck
         for module in self._modules:
             _wrap(block, module)
 
-    def _note_stuck(self, block: Block, step: Step, info: ValueInfo) -> None:
-        """The step is holding a tensor that has no recipe."""
+    @_compat.never_compiled
+    def _note_stuck(self, block: Block, step: Step, info: Any) -> None:
+        """The step is holding a tensor that has no recipe. `info` is the engine's record of it."""
         limit_bytes = step.advice.limit_bytes
-        is_roomy = step.table.used_bytes + info.nbytes < limit_bytes * _NOTABLE_SHARE
-        if is_roomy or step.table.store.capacity_bytes or step.storages.regions or step.storages.place:
+        is_roomy = step.engine.used_bytes + info.nbytes < limit_bytes * _NOTABLE_SHARE
+        if is_roomy or step.transfers.has_tier:
             return
         found = self._repeated_block()
         if found is None or found[0] in self._modules or _code_of(step, found[0]).exclusion:
@@ -85,7 +82,7 @@ class AutomaticRegions:
         stuck = self._stuck.setdefault(type(module), {})
         stuck.setdefault(id(module), []).append(info)
         # Those that the program still holds are no burden yet.
-        nbytes = max(sum(each.nbytes for each in infos if each.fate is not None) for infos in stuck.values())
+        nbytes = max(sum(each.nbytes for each in infos if each.is_released) for infos in stuck.values())
         # A region holds its input instead.
         if nbytes > input_bytes and nbytes * len(siblings) > _STUCK_SHARE * limit_bytes:
             _log.info("each %s becomes a region, as no op can rebuild what it saves", type(module).__name__)
@@ -117,7 +114,7 @@ class AutomaticRegions:
 
 
 def _code_of(step: Step, module: Module) -> OpaqueCode:
-    return step.storages.codes.get(type(module), type(module).__name__)
+    return step.runtime.codes.get(type(module), type(module).__name__)
 
 
 def _wrap(block: Block, module: Module) -> None:
@@ -136,18 +133,18 @@ def _around_call(
     if (
         step is None
         or not (is_ours and torch.is_grad_enabled())
-        or step.storages.place
+        or not step.native.in_ordinary_code
         or _compat.dynamo_callback()
     ):
         return call(*args, **kwargs)
     code = _code_of(step, module)
     arguments, tensors, leaves = Arguments.split(args, kwargs)
     if not code.exclusion and (obstacle := _obstacle_beforehand(module, leaves)):
-        step.storages.codes.exclude(code, obstacle)
+        code.exclude(obstacle)
     if code.exclusion:
-        step.stats.obstacle = step.stats.obstacle or f"{code} is not called again, as {code.exclusion}"
+        step.log.obstacle = step.log.obstacle or f"{code} is not called again, as {code.exclusion}"
         return call(*args, **kwargs)
-    step.storages.codes.is_relied_on = True
+    step.engine.rely_on_opaque_code()
     watched = functools.partial(_run_watched, module, call, weakref.ref(step))
     region = Call(watched, arguments, leaves, _OPTIONS, None, code)
     return ScheduledRegion(region, step).run(args, kwargs, tensors, hooks)
@@ -166,20 +163,20 @@ def _run_watched(
     step = reference()
     if step is None or is_recomputing():
         return call(*args, **kwargs)
-    storages, parts = step.storages, list(module.modules())
+    native, parts = step.native, list(module.modules())
     containers = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | dict)]
     functions = {type(part): type(part).forward for part in parts}
     states = [PythonState(variables_of(*each), ()) for each in functions.items()]
     states.append(PythonState(None, (*parts, *containers)))
     # A region has copies of its inputs and buffers, so it may write those.
     inputs = [leaf for leaf in _compat.tree_flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)]
-    probe = Probe(storages.device, [*inputs, *module.buffers()])
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, storages, "region_probe", None)
-        storages.region_probe = probe
+    try:
+        probe = native.watch_region([*inputs, *module.buffers()])
         result = call(*args, **kwargs)
+    finally:
+        native.stop_watching_region()
     obstacle = "it changes Python state" if any(state.has_changed() for state in states) else probe.obstacle()
-    if obstacle is not None or (storages.regions and storages.regions[-1].needs_lockstep):
-        storages.codes.exclude(_code_of(step, module), obstacle or "it reads sharded weights")
-        step.run_unscripted("a region was withdrawn", lambda: storages.regions[-1].withdraw())
+    if obstacle or native.region_needs_lockstep():
+        _code_of(step, module).exclude(obstacle or "it reads sharded weights")
+        native.withdraw_region()
     return result

@@ -9,7 +9,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.checkpoint import CheckpointError, noop_context_fn
@@ -33,6 +33,8 @@ from recomputed._step import bypass
 ContextFn = Callable[
     [], tuple[contextlib.AbstractContextManager[Any], contextlib.AbstractContextManager[Any]]
 ]
+#: Gets each tensor that a replay saves, with its position among those.
+Receive = Callable[[int, torch.Tensor], None]
 
 _RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
@@ -186,11 +188,29 @@ class Call:
         """Whether the forward saved this very object, or a view of the same one."""
         return self.seen[position][1]() is _compat.base_or_self(tensor)
 
+    def replay_for_scheduler(self, inputs: list[torch.Tensor | Kept], receive: Receive, last_needed: int) -> None:
+        """Those of `inputs` that are tensors are private copies. Empties `inputs`."""
+        self.is_due = True
+        tensors = [i.unpack("An input of a checkpoint region") if isinstance(i, Kept) else i for i in inputs]
+        inputs.clear()
+        self.replay(tensors, [True] * len(tensors), receive, last_needed, None)
+
+    def raise_withdrawn(self) -> NoReturn:
+        if self.code is not None:
+            raise CheckpointError(
+                f"A dropped tensor needs {self.code} to be called again, but {self.code.exclusion}. It is no "
+                "longer recomputed, so zero the gradients and run the step again."
+            )
+        raise CheckpointError(
+            "A dropped tensor needs a replay of a region that holds a collective, which the other ranks "
+            "would not join. Move the collective or the inner regions out of it, or raise the budget."
+        )
+
     def replay(
         self,
         inputs: list[torch.Tensor],
         writable: Sequence[bool],
-        receive: Callable[[int, torch.Tensor], None],
+        receive: Receive,
         last_needed: int,
         session: Active | None,
     ) -> None:

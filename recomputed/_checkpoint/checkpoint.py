@@ -19,7 +19,7 @@ from recomputed._checkpoint.scheduled import ScheduledRegion
 from recomputed._checkpoint.sessions import reserve_handle
 from recomputed._checkpoint.state import create_recompute_contexts
 from recomputed._compat.selftest import check_torch
-from recomputed._record.storages import feeds_ledger
+from recomputed._memory.packed import feeds_ledger
 from recomputed._step.hooks import ThreadHooks, current_block
 from recomputed._step.step import Step
 

@@ -10,7 +10,7 @@ import torch
 
 from recomputed import _compat
 from recomputed._record.ops import describe
-from recomputed._record.recipe import tensors_in
+from recomputed._record.traits import tensors_in
 
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 

@@ -28,8 +28,8 @@ from torch.utils.checkpoint import CheckpointError
 import offload
 from recomputed import _compat
 from recomputed._compat import generators
-from recomputed._record.ops import Op, describe, taking_generator
-from recomputed._record.recipe import tensors_in
+from recomputed._record.ops import Op, describe
+from recomputed._record.traits import tensors_in
 
 #: During a private replay, by the address of each generator that it stands for.
 _private: contextvars.ContextVar[dict[int, torch.Generator] | None] = contextvars.ContextVar(
@@ -184,11 +184,11 @@ class _DrawingPrivately(_compat.DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         op, kwargs = describe(func), kwargs or {}
-        draws = op.is_random and (op.switch is None or op.is_switched_on(args, kwargs))
+        draws = op.is_random and (op.switch is None or op.argument(op.switch, args, kwargs))
         shared = generator_of(op, args, kwargs) if draws else None
         if shared is None or (own := in_use_for(shared)) is shared:
             return op.call(*args, **kwargs)
-        if (twin := taking_generator(op)) is not None:
+        if (twin := op.taking_generator()) is not None:
             position = twin.positions["generator"]
             if position < len(args):
                 return twin.call(*args[:position], own, *args[position + 1 :], **kwargs)

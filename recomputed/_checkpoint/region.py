@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from recomputed import _compat
-from recomputed._checkpoint.call import Call
+from recomputed._checkpoint.call import Call, Receive
 from recomputed._checkpoint.copies import copy_of
 from recomputed._checkpoint.draws import DisturbedDraws
 from recomputed._checkpoint.inputs import HeldInput, aliasing_error
 from recomputed._checkpoint.originals import Original
 from recomputed._checkpoint.sessions import Active, Session, activated, session_for_unpack
 from recomputed._memory.packed import Packed, SavedObject, check_version
-from recomputed._record.region_recipe import Receive
 from recomputed._step.caller import current_caller
 
 

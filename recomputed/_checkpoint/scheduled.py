@@ -16,16 +16,10 @@ from recomputed._checkpoint.copies import copy_of
 from recomputed._checkpoint.inputs import aliasing_error
 from recomputed._checkpoint.region import Region, Slot
 from recomputed._checkpoint.sessions import Session, explicit_session
-from recomputed._memory.lineage import missing_ancestry
 from recomputed._memory.packed import Kept, Packed
-from recomputed._memory.restore import restore_ahead
-from recomputed._memory.values import ABSENT, HELD, Value
 from recomputed._record.announcements import take_announcement
 from recomputed._step.identity import Constant
-from recomputed._step.saved import Taken
-from recomputed._step.step import Step
-
-_SESSION = "a region was used in a session"
+from recomputed._step.step import Saved, Step
 
 
 def _clear_all(caches: list[dict[Any, Any]]) -> None:
@@ -35,7 +29,7 @@ def _clear_all(caches: list[dict[Any, Any]]) -> None:
 
 def _has_saves(reference: weakref.ref[Step]) -> bool:
     step = reference()
-    return step is not None and step.has_saves
+    return step is not None and bool(step.native.has_saves)
 
 
 class ScheduledRegion(Region):
@@ -47,8 +41,9 @@ class ScheduledRegion(Region):
         self._step = step
         call.guards.is_wanted = functools.partial(_has_saves, weakref.ref(step))
         #: Set when it has to replay like a region on its own.
-        self._saved_inputs: list[Taken | Kept] | None = None
-        self._restored: dict[Session, list[weakref.ref[Value]]] = {}
+        self._saved_inputs: list[Saved | Kept] | None = None
+        #: The engine's values that each session has brought back.
+        self._restored: dict[Session, list[object]] = {}
 
     def run(
         self,
@@ -64,24 +59,27 @@ class ScheduledRegion(Region):
             position = len(around._slots)
             for tensor in tensors:
                 Region.pack(around, tensor)
-        step.enter_region(self.call, tensors, guards, position)
+        step.native.enter_region(self.call, tensors, guards, position)
         try:
             result = self.call.run_forward(args, kwargs, self.pack)
         except BaseException:
             _clear_all(self.call.caches)
-            if step.is_valid and not step.runtime.is_interrupted:
-                step.exit_region(None)
+            if step.is_usable:
+                step.native.exit_region(True)
             raise
         written = [guard.is_stale for guard in guards]
         if any(written):
             self.call.obstacle = self.call.obstacle or aliasing_error(tensors, written)
-        self._saved_inputs = step.exit_region(guards)
-        if self._saved_inputs is not None:
+        if (copies := step.native.exit_region(False)) is not None:
+            # An input has no copy if it is a weight, or if there was no room.
+            self._saved_inputs = [
+                copy or (kept if kept.is_stale else step.pack(kept.tensor)) for copy, kept in zip(copies, guards, strict=True)
+            ]
             self._keep = step.pack
             for slot in self._live_slots():
                 slot.saved = None
         if self.call.caches:
-            self._finalizer = step.runtime.when_freed(_clear_all, self.call.caches)
+            self._finalizer = step.runtime.when_freed(functools.partial(_clear_all, self.call.caches))
         return result
 
     @_compat.never_compiled
@@ -103,14 +101,12 @@ class ScheduledRegion(Region):
         if active is not None and active.session.id is not None:
             active.session.join(self)
             if active.session not in self._restored:
-                absent = self._step.run_unscripted(_SESSION, self._absent_values)
-                self._restored[active.session] = list(map(weakref.ref, absent))
+                self._restored[active.session] = self._absent_values()
         return slot.saved.unpack()
 
-    def _absent_values(self) -> list[Value]:
+    def _absent_values(self) -> list[object]:
         """In the order in which backward is likely to need them."""
-        saved = [getattr(slot.saved, "successor", None) for slot in reversed(self._live_slots())]
-        return [each.tracked.value for each in saved if each and each.tracked.value.state is ABSENT]
+        return list(self._step.native.absent_values([slot.saved for slot in reversed(self._live_slots())]))
 
     def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
         assert self._saved_inputs is not None
@@ -121,24 +117,13 @@ class ScheduledRegion(Region):
         if self._saved_inputs is not None:
             super().replay_into(session)
         elif self._step.is_valid:
-            self._step.run_unscripted(_SESSION, self._restore, self._restored.setdefault(session, []))
-
-    def _restore(self, restored: list[weakref.ref[Value]]) -> None:
-        ledger = self._step.ledger
-        self._step.storages.end_forward()
-        absent = self._absent_values()
-        restored += map(weakref.ref, absent)
-        for value in absent:
-            if value.state is ABSENT and value.saves and value.nbytes <= ledger.room_bytes:
-                restore_ahead(ledger, value)
+            self._step.native.end_forward()
+            absent = self._absent_values()
+            self._restored.setdefault(session, []).extend(absent)
+            self._step.native.restore(absent)
 
     def forget(self, session: Session) -> None:
         super().forget(session)
         restored = self._restored.pop(session, None)
         if restored and self._step.is_valid:
-            self._step.run_unscripted(_SESSION, self._evict, restored)
-
-    def _evict(self, restored: list[weakref.ref[Value]]) -> None:
-        for value in filter(None, (reference() for reference in reversed(restored))):
-            if value.state is HELD and (value.parcel is not None or missing_ancestry(value) is not None):
-                self._step.table.drop(value)
+            self._step.native.evict(restored[::-1])

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointError, CheckpointPolicy
 
-import offload
 from recomputed import _compat
-from recomputed._budget.budget import MemoryBudget
-from recomputed._budget.limit import UNLIMITED
 from recomputed._checkpoint.call import surroundings
 from recomputed._checkpoint.draws import generator_of, in_use_for
+from recomputed._checkpoint.offloaded import Offloaded, offload_result
 from recomputed._checkpoint.policy import OFFLOADS, Policy, PolicyFn, contexts_for_compiler
 from recomputed._checkpoint.policy import SelectiveCheckpointContext as SelectiveCheckpointContext
 from recomputed._checkpoint.state import is_recomputing
@@ -23,11 +20,9 @@ from recomputed._compat import generators
 from recomputed._memory.geometry import make_witness
 from recomputed._memory.packed import Hooked, Kept
 from recomputed._record.ops import Op, describe
-from recomputed._record.recipe import tensors_in
+from recomputed._record.traits import tensors_in
 from recomputed._step.hooks import current_block
-from recomputed._step.saved import Taken
-from recomputed._step.step import Step
-from recomputed._step.steps import Steps
+from recomputed._step.step import Saved, Step
 
 _RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _PREFERENCES = (CheckpointPolicy.PREFER_SAVE, CheckpointPolicy.PREFER_CPU_OFFLOAD)
@@ -55,7 +50,7 @@ def create_selective_checkpoint_contexts(
 
 
 class _Cached(NamedTuple):
-    packed: Taken | Kept | Hooked
+    packed: Saved | Offloaded | Kept | Hooked
     witness: torch.Tensor
     version: int
 
@@ -235,13 +230,13 @@ class _Skipping(_Counting):
 def _store(tensor: torch.Tensor, answer: CheckpointPolicy, step: Step | None) -> _Cached:
     around = surroundings.get()
     ordinary = _compat.is_ordinary(tensor)
-    if step is None and ordinary and answer in OFFLOADS:
-        step = _unscheduled_step(tensor.device)
-    packed: Taken | Kept | Hooked
+    packed: Saved | Offloaded | Kept | Hooked
     if around is not None and around.respects_hooks and around.users_hooks and answer not in OFFLOADS:
         packed = Hooked(_compat.detach_below_autograd(tensor), around.users_hooks)
+    elif step is not None:
+        packed = step.pack(tensor, answer)
     else:
-        packed = Kept(tensor) if step is None else step.pack(tensor, answer)
+        packed = (offload_result(tensor) if ordinary and answer in OFFLOADS else None) or Kept(tensor)
     if ordinary:
         with _compat.unobserved():
             witness = make_witness(tensor)
@@ -253,23 +248,3 @@ def _store(tensor: torch.Tensor, answer: CheckpointPolicy, step: Step | None) ->
 def _is_dropped(leaf: Any) -> bool:
     """Running the op is then the way to get it: rebuilding it could lead back into this very replay."""
     return type(leaf) is _Cached and not isinstance(leaf.packed, Kept | Hooked) and leaf.packed.is_dropped()
-
-
-@functools.cache
-def _unscheduled_steps() -> Steps:
-    # With no budget to fill, looking far ahead would bring everything back at once.
-    return Steps(MemoryBudget(activations=UNLIMITED), None, side_stream=False, lookahead=16)
-
-
-def _unscheduled_step(torch_device: torch.device) -> Step | None:
-    """Where an accelerator's tensors are offloaded when there is no scheduler."""
-    device = offload.device_for(torch_device)
-    if device is None or not device.is_accelerator:
-        return None
-    steps = _unscheduled_steps()
-    step = steps.last
-    if step is None or step.runtime.device is not device or not step.saved_storages:
-        step = steps.begin(torch_device)
-        assert step is not None
-        step.leave_script("there is no scheduler")
-    return step

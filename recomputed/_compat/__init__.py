@@ -128,6 +128,19 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def is_dispatched(op: Any) -> bool:
+    """Whether the dispatcher knows it. Others, such as `prim.device`, are TorchScript's."""
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def as_now_defined(op: Any) -> Any:
+    """A mode goes on being given a custom op's old object after that op has been defined anew."""
+    if type(op) is not OpOverload or op.namespace == "aten":
+        return op
+    packet = getattr(getattr(torch.ops, op.namespace), op._opname, None)
+    return getattr(packet, op._overloadname, op)
+
+
 def is_made_of_ops(op: Any) -> bool:
     """Whether one kernel serves all devices, which it can only do by calling other ops."""
     return bool(op.has_kernel_for_dispatch_key(_Key.CompositeExplicitAutograd))
@@ -550,11 +563,6 @@ def asks_policy_in_replay() -> bool:
 
 
 # Managed state
-
-#: Exchanges the memory of two storages. torch 2.11 has no way to do that from Python.
-swap_memory: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] | None = getattr(
-    torch.UntypedStorage, "_swap_data_ptr_", None
-)
 
 
 def drop_post_accumulate_hooks(tensor: Any, is_dropped: Callable[[object], bool]) -> None:

@@ -7,7 +7,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
@@ -127,22 +127,16 @@ ATTENTION_SETTINGS: list[Setting] = [
 
 
 class Settings:
-    #: Set once the native part is loaded: a number that changes with any setting, and is cheap to read.
-    version: ClassVar[Callable[[], int | None]] = type(None)
-
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._getters = [getter for getter, _ in settings]
         self._setters = [setter for _, setter in settings]
-        self._read_at: tuple[int | None, list[Any]] = None, []
+        self._last: list[Any] = []
 
     def read(self) -> list[Any]:
         """The result is shared among the recipes that saw the same values."""
-        version, (last_version, last) = Settings.version(), self._read_at
-        if version is None or version != last_version:
-            values = list(map(operator.call, self._getters))
-            last = last if values == last else values
-            self._read_at = version, last
-        return last
+        if (values := list(map(operator.call, self._getters))) != self._last:
+            self._last = values
+        return self._last
 
     @contextlib.contextmanager
     def applied(self, values: list[Any]) -> Iterator[None]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from offload import Device, OffloadError, Store
 from offload.errors import suppress_out_of_memory
 from recomputed._budget.limit import UNLIMITED
+from recomputed._memory.transfers import link_of
 from recomputed._plan.trace import Link
-from recomputed._step.runtime import link_of
 
 _PARCEL_BYTES, _PARCELS, _ROUNDS = 4 << 20, 8, 3
 

@@ -24,7 +24,7 @@ from offload.devices import initialized_devices
 from recomputed import _compat
 from recomputed._compat import generators
 from recomputed._record.ops import describe
-from recomputed._record.recipe import tensors_in
+from recomputed._record.traits import tensors_in
 
 
 class Preserved:

@@ -50,7 +50,7 @@ class Trials:
                 if last is not None:
                     last.runtime.device.current_stream().record().synchronize()
                 seconds = time.perf_counter() - start
-                if last is None or not any(info.first_use is not None for info in last.infos()):
+                if last is None or not any(info.first_use is not None for info in last.log.infos()):
                     raise ValueError(
                         "estimate() needs a function that runs a forward and a backward, on the CPU or on "
                         "CUDA, but no backward has used a saved tensor. "
@@ -60,7 +60,7 @@ class Trials:
                 self._has_finished_once = True
             assert last is not None
             last.pass_on()
-            models = list(last.ledger.limit.census.models.values())
+            models = list(last.runtime.limit.census.models.values())
             return Trial(last.runtime.device, steps, last.runtime.learner.last, models)
 
     def first_fit(self, field: str, nbytes: int, count: int = 1, **limits: str) -> tuple[int, int, Trial]:

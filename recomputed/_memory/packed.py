@@ -37,11 +37,22 @@ def check_version(
     if version != expected:
         if shape is None:
             shape = "nested" if witness.is_nested else tuple(witness.shape)
-        raise RuntimeError(
-            f"{role} that backward needs ({witness.dtype}, shape {shape}) has been modified by an inplace "
-            f"operation: it is at version {version}, and was saved at version {expected}. "
-            "Clone it before the write, or use the op's out-of-place form."
-        )
+        raise stale_error(witness.dtype, shape, version, expected, role)
+
+
+def stale_error(
+    dtype: torch.dtype, shape: object, version: int, expected: int, role: str = "A saved tensor"
+) -> RuntimeError:
+    return RuntimeError(
+        f"{role} that backward needs ({dtype}, shape {shape}) has been modified by an inplace "
+        f"operation: it is at version {version}, and was saved at version {expected}. "
+        "Clone it before the write, or use the op's out-of-place form."
+    )
+
+
+def feeds_ledger(hooks: _compat.Hooks | None) -> bool:
+    """Whether these saved-tensor hooks are a scheduler's, or those of a region that it has collected."""
+    return hooks is not None and getattr(getattr(hooks[0], "__self__", None), "feeds_ledger", False)
 
 
 class Kept:
@@ -85,9 +96,9 @@ class SavedObject(weakref.ref):  # type: ignore[type-arg]
     replacement: Packed | None
 
     @staticmethod
-    def of(tensor: torch.Tensor, next_node: int | None = None) -> SavedObject:
+    def of(tensor: torch.Tensor) -> SavedObject:
         source = SavedObject(tensor)
-        source.next_node = _compat.next_node_number() if next_node is None else next_node
+        source.next_node = _compat.next_node_number()
         source.replacement = None
         return source
 

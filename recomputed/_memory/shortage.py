@@ -8,19 +8,32 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from typing import NamedTuple
 
+from offload import Device, Store
 from recomputed import _compat
 from recomputed._budget.limit import Limit
 from recomputed._budget.modules import ModuleNames, without_layer_numbers
 from recomputed._budget.sizes import format_apart, format_bytes, format_sum
 from recomputed._errors import BudgetError
-from recomputed._graph.log import COPY, REGION, ValueInfo
-from recomputed._memory.table import Table
+from recomputed._graph.log import COPY, REGION, Log, ValueInfo
+from recomputed._memory.transfers import Transfers
 from recomputed._plan.floor import Floor, find_floor
 
 _RAISE = 1.6
 # Under `total`, a forward that stops early has shown too little to go by.
 _BLIND_RAISE = 1.25
+
+
+class Circumstances(NamedTuple):
+    """What a step had to work with."""
+
+    log: Log
+    limit: Limit
+    store: Store
+    transfers: Transfers
+    #: The size of the input of its last large cross-entropy.
+    logit_bytes: int
 
 
 @dataclasses.dataclass
@@ -35,17 +48,17 @@ class Shortage:
     is_in_compiled_graph: bool
 
     @staticmethod
-    def now(table: Table, limit: Limit, wanted_bytes: int, *, of_total: bool = False) -> Shortage:
+    def now(limit: Limit, held_bytes: int, wanted_bytes: int, *, of_total: bool = False) -> Shortage:
         node, module = _compat.running_node(), ModuleNames(limit.census).current()
         place = f"The backward ({node.name()})" if node else "The forward" + _naming(" of", module)
-        of_total |= table.used_bytes + wanted_bytes <= limit.activation_bytes
+        of_total |= held_bytes + wanted_bytes <= limit.activation_bytes
         other_bytes = limit.monitor.other_bytes if limit.monitor and of_total else None
         is_compiled = node is not None and node.name().startswith("CompiledFunction")
-        return Shortage(place, table.used_bytes, wanted_bytes, other_bytes, is_compiled)
+        return Shortage(place, held_bytes, wanted_bytes, other_bytes, is_compiled)
 
-    def error(self, table: Table, limit: Limit) -> BudgetError:
-        infos = table.log.infos if table.log.is_whole else []
-        floor = find_floor(infos, has_tier=_has_room_in_tiers(table, limit))
+    def error(self, step: Circumstances) -> BudgetError:
+        limit, infos = step.limit, step.log.infos() if step.log.is_whole else []
+        floor = find_floor(infos, has_tier=_has_room_in_tiers(step))
         floor_bytes, needed = floor.nbytes if floor else 0, self.held_bytes + self.wanted_bytes
         # An input that is too large to copy leaves its results with no recipe, but only under this budget.
         copies = [info.nbytes for info in infos if info.label is COPY and info.nbytes > limit.ceiling_bytes]
@@ -67,23 +80,23 @@ class Shortage:
                 f"{held} is saved tensors that cannot go now, and {wanted} is about to be allocated."
             )
         sentences = [
-            out_of_memory(table),
+            out_of_memory(step.store.device),
             f"{self.place} {figures}",
             f"Try {name}={format_bytes(advised)}, or shrink the batch.",
         ]
         if floor is not None:
-            cause, remedy = describe_floor(floor, infos, table)
+            cause, remedy = describe_floor(floor, infos, step)
             sentences += [f"The floor under activations is {format_bytes(floor.nbytes)}: {cause}.", remedy]
         if self.is_in_compiled_graph and not (floor and floor.whole_call):
             sentences.append("A compiled graph needs all its saved tensors at once: compile smaller parts.")
         about_state = limit.monitor.movable.advice() if limit.monitor and self.other_bytes is not None else ""
-        sentences += [_about_tiers(table, limit), about_state, limit.about_gaps()]
+        sentences += [_about_tiers(step), about_state, limit.about_gaps()]
         return BudgetError(" ".join(filter(None, sentences)), advised)
 
 
-def out_of_memory(table: Table) -> str:
+def out_of_memory(device: Device) -> str:
     """Batch-size finders look for " out of memory." (Accelerate), or for that and "CUDA" (Lightning)."""
-    return f"This {table.device.torch_device.type.upper()} step is out of memory."
+    return f"This {device.torch_device.type.upper()} step is out of memory."
 
 
 def advise_total(limit: Limit, needed_bytes: int, floor_bytes: int) -> int:
@@ -98,7 +111,7 @@ def advise_total(limit: Limit, needed_bytes: int, floor_bytes: int) -> int:
     return int(min(advised, 1.9 * least_bytes))
 
 
-def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[str, str]:
+def describe_floor(floor: Floor, infos: list[ValueInfo], step: Circumstances) -> tuple[str, str]:
     """What sets it, and what would lower it. Nothing is advised that the step uses already."""
     if floor.pinned_bytes + floor.stuck_bytes <= max(floor.largest.nbytes, floor.nbytes // 2):
         largest = floor.largest
@@ -110,7 +123,7 @@ def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[
                 "Its backward needs all of that at once, so no tier lowers it. If it is a whole model, "
                 "compile each block on its own instead, as in `for block in model.layers: block.compile()`."
             )
-        if "log_softmax" in str(largest.label) or largest.nbytes == table.stats.logit_bytes:
+        if "log_softmax" in str(largest.label) or largest.nbytes == step.logit_bytes:
             return cause, (
                 "If these are a language model's logits, use a chunked loss such as "
                 "torch.nn.functional.linear_cross_entropy."
@@ -119,8 +132,8 @@ def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[
     if floor.pinned_bytes >= floor.stuck_bytes:
         pinned = [info for info in floor.staying if info.must_stay]
         return "tensors that a policy keeps" + _in_module(pinned), "To lower it, relax MUST_SAVE."
-    store, remedies = table.store, []
-    if failure := table.transfers.fault or store.failure:
+    store, remedies = step.store, []
+    if failure := step.transfers.failure:
         remedies.append(f"working tiers ({failure.rstrip('.')})")
     elif store.capacity_bytes:
         remedies.append("larger tiers")
@@ -128,7 +141,7 @@ def describe_floor(floor: Floor, infos: list[ValueInfo], table: Table) -> tuple[
         remedies.append("a tier (host=, disk=)")
     if not any(info.label is REGION and info.opaque is None for info in infos):
         remedies.append("a recomputed.checkpoint() region")
-    why = f" ({table.stats.obstacle})" if table.stats.obstacle else ""
+    why = f" ({step.log.obstacle})" if step.log.obstacle else ""
     return (
         "saved tensors that no recorded op can rebuild" + _in_module(floor.staying) + why,
         f"To lower it, give those that no recorded op can rebuild {' or '.join(remedies)}.",
@@ -150,13 +163,13 @@ def _naming(lead: str, module: str) -> str:
     return f"{lead} {'module ' * (not module[0].isalpha())}{module}" if module else ""
 
 
-def _has_room_in_tiers(table: Table, limit: Limit) -> bool:
-    return bool(table.store.capacity_bytes) and not _about_tiers(table, limit)
+def _has_room_in_tiers(step: Circumstances) -> bool:
+    return bool(step.store.capacity_bytes) and not _about_tiers(step)
 
 
-def _about_tiers(table: Table, limit: Limit) -> str:
-    if failure := table.transfers.fault or table.store.failure:
+def _about_tiers(step: Circumstances) -> str:
+    if failure := step.transfers.failure:
         return f"Offloading has failed: {failure}"
-    if table.store.capacity_bytes and not table.store.has_room(limit.outlook.largest_bytes):
+    if step.store.capacity_bytes and not step.store.has_room(step.limit.outlook.largest_bytes):
         return "The tiers are full, so it may also help to raise host or disk."
     return ""

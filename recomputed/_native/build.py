@@ -1,4 +1,4 @@
-"""Builds the native path against the installed torch, once, and loads it.
+"""Builds the engine against the installed torch, once, and loads it.
 
 torch's own builder is not used: it needs ninja, and the lock that a killed build leaves hangs the next one.
 """
@@ -6,7 +6,6 @@ torch's own builder is not used: it needs ninja, and the lock that a killed buil
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import hashlib
 import importlib.util
@@ -18,7 +17,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +24,6 @@ import filelock
 import platformdirs
 import torch
 
-from recomputed._compat.settings import Settings
-from recomputed._graph import rows
 from recomputed._native import trust
 
 _log = logging.getLogger("recomputed")
@@ -36,58 +32,56 @@ _NAME = "recomputed_native"
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
-_ON, _OFF = ("", "1", "true", "on", "yes"), ("0", "false", "off", "no")
 _ONLY_OWNER_WRITES = 0o755
-_GET_A_COMPILER = (
-    "Install a C++20 compiler and Python's headers (on Debian, g++ and python3-dev; on macOS, run "
-    "xcode-select --install), or name a compiler in CXX."
-)
+#: By a package manager that may be on the path.
+_INSTALL_COMMANDS = {
+    "apt-get": "apt-get install -y g++ python3-dev",
+    "dnf": "dnf install -y gcc-c++ python3-devel",
+    "apk": "apk add g++ python3-dev",
+    "zypper": "zypper install -y gcc-c++ python3-devel",
+    "pacman": "pacman -S gcc",
+    "xcode-select": "xcode-select --install",
+    "conda": "conda install -y -c conda-forge cxx-compiler",
+}
 
 
-class _Unavailable(Exception):
+class BuildError(RuntimeError):
     """Its message has the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return f"RecomputeScheduler cannot load its engine. {self.args[0]}"
 
-def load() -> Any:
-    """The extension module, or `None` if it is switched off or cannot be had."""
-    typed = os.environ.get("RECOMPUTED_NATIVE", "")
-    setting = typed.strip().lower()
-    if setting in _OFF:
-        return None
-    if setting not in _ON:
-        raise ValueError(f"RECOMPUTED_NATIVE={typed!r} is neither on nor off. Set it to 1 or 0.")
-    module, failures = _load_once()
-    if failures:
-        warnings.warn(
-            "The native path is not available, so steps run in Python, exactly but more slowly. "
-            f"{failures.pop()} RECOMPUTED_NATIVE=0 silences this.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    return module
+
+def _get_a_compiler() -> str:
+    manager = next(filter(shutil.which, _INSTALL_COMMANDS), "apt-get")
+    return (
+        f"Install a C++20 compiler and Python's headers with `{_INSTALL_COMMANDS[manager]}`, or name a "
+        "compiler in CXX. To need none at run time, run `python -m recomputed build` where there is one."
+    )
 
 
 @functools.cache
-def _load_once() -> tuple[Any, list[str]]:
+def load() -> Any:
+    """The extension module."""
     folder = _cache_folder()
     try:
         _check_private(folder)
         library = _whole_library(folder) or _build_once(folder)
         _check_private(folder, library)
-        module = _import(library)
-        Settings.version = module.settings_version
-        return module, []
-    except _Unavailable as failure:
-        return None, [str(failure)]
+        return _import(library)
     # filelock raises the second on a file system without locks.
     except (OSError, NotImplementedError) as error:
         remedy = "Set RECOMPUTED_CACHE_DIR to a directory where you can write and lock files."
-        return None, [f"The cache in {folder} cannot be used: {error}\n{remedy}"]
+        raise BuildError(f"The cache in {folder} cannot be used: {error}\n{remedy}") from None
+
+
+def is_loaded() -> bool:
+    return load.cache_info().currsize > 0
 
 
 def _check_private(folder: Path, *files: Path) -> None:
     if (path := trust.writable_by_others(folder, *files)) is not None:
-        raise _Unavailable(
+        raise BuildError(
             f"Another user can write to {path}, and so could replace the compiled library.\nSet "
             "RECOMPUTED_CACHE_DIR to a directory that only you can write, or if that one is yours, run "
             f"chmod go-w {shlex.quote(str(path))}."
@@ -101,7 +95,7 @@ def _import(library: Path) -> Any:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise _Unavailable(
+        raise BuildError(
             f"Its library does not load: {error}\nDelete {library.parent} to have it built again. If that "
             "does not help, name in CXX a compiler that suits this Python's C++ runtime, or set "
             "RECOMPUTED_CACHE_DIR to a file system that is not mounted noexec."
@@ -111,18 +105,9 @@ def _import(library: Path) -> Any:
 
 def _cache_folder() -> Path:
     # This file counts too, since it has the compiler's options.
-    sources = [
-        path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cpp", ".py")
-    ]
-    identity = (
-        *sources,
-        _enums(),
-        torch.__version__,
-        torch.version.git_version,
-        sys.version,
-        _TORCH,
-        _SUFFIX,
-    )
+    paths = [Path(__file__), *sorted(path for path in _SOURCES.rglob("*") if path.suffix in (".h", ".cpp"))]
+    sources = [path.read_bytes() for path in paths]
+    identity = *sources, torch.__version__, torch.version.git_version, sys.version, _TORCH, _SUFFIX
     cache = os.environ.get("RECOMPUTED_CACHE_DIR") or platformdirs.user_cache_dir("recomputed")
     return Path(os.path.realpath(Path(os.path.expanduser(cache), _digest(repr(identity).encode()))))
 
@@ -159,7 +144,7 @@ def _build_once(folder: Path) -> Path:
         for leftover in folder.glob("building-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         _compiler()  # Without one, there is no progress to announce.
-        _log.warning("recomputed: building its native path for torch %s, once", torch.__version__)
+        _log.warning("recomputed: building its engine for torch %s, once", torch.__version__)
         with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
             try:
                 library = compile_in(Path(scratch), "-O1")
@@ -169,12 +154,12 @@ def _build_once(folder: Path) -> Path:
             return library.replace(folder / _name_for(library))
 
 
-def _explain(error: subprocess.CalledProcessError, log: Path) -> _Unavailable:
+def _explain(error: subprocess.CalledProcessError, log: Path) -> BuildError:
     log.write_text(f"{shlex.join(error.cmd)}\n{error.stderr}", encoding="utf-8")
     lines = error.stderr.strip().splitlines() or [f"the compiler ended with status {error.returncode}"]
     cause = next((line for line in lines if "error:" in line), lines[-1])
-    return _Unavailable(
-        f"The build failed: {cause}\n{_GET_A_COMPILER} If you have both, this release may not support torch "
+    return BuildError(
+        f"The build failed: {cause}\n{_get_a_compiler()} If you have both, this release may not support torch "
         f"{torch.__version__}. The compiler's output is in {log}."
     )
 
@@ -185,22 +170,21 @@ def _compiler() -> list[str]:
         # A path may have spaces in it, and so may a command such as `ccache g++`.
         program, *options = [typed] if shutil.which(typed) else shlex.split(typed)
     except ValueError as error:
-        raise _Unavailable(f"CXX={typed!r} is not a command: {error}\n{_GET_A_COMPILER}") from error
+        raise BuildError(f"CXX={typed!r} is not a command: {error}\n{_get_a_compiler()}") from error
     program = os.path.expanduser(program)
     if not shutil.which(program):
-        raise _Unavailable(f"There is no compiler {program!r}.\n{_GET_A_COMPILER}")
+        raise BuildError(f"There is no compiler {program!r}.\n{_get_a_compiler()}")
     return [program, *options]
 
 
 def compile_in(folder: Path, *options: str) -> Path:
     """A failure raises `CalledProcessError`, with the compiler's output as a note."""
-    (folder / "rows.h").write_text(_enums())
     headers = (_TORCH / "include", _TORCH / "include/torch/csrc/api/include", sysconfig.get_path("include"))
     command = [
         *_compiler(),
         *("-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", *options),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *(f"-I{folder}", *(f"-isystem{path}" for path in headers)),
+        *(f"-isystem{path}" for path in headers),
         *(str(_SOURCES / "module.cpp"), "-o", str(folder / "library")),
         *(f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
         # Python's own symbols come from the interpreter, which Apple's linker has to be told.
@@ -212,14 +196,5 @@ def compile_in(folder: Path, *options: str) -> Path:
         error.add_note(error.stderr)
         raise
     except OSError as error:
-        raise _Unavailable(f"The compiler does not start: {error}\n{_GET_A_COMPILER}") from error
+        raise BuildError(f"The compiler does not start: {error}\n{_get_a_compiler()}") from error
     return folder / "library"
-
-
-def _enums() -> str:
-    kinds: list[Any] = [kind for kind in vars(rows).values() if isinstance(kind, enum.EnumType)]
-    return "#include <cstdint>\n" + "".join(
-        f"namespace recomputed::{kind.__name__} {{ constexpr int64_t {name} = {int(member)}; }}\n"
-        for kind in kinds
-        for name, member in kind.__members__.items()
-    )

@@ -20,7 +20,7 @@
 #include <mutex>
 #include <set>
 
-#include "actions.h"
+#include "tensors.h"
 
 namespace recomputed {
 

@@ -61,8 +61,7 @@ class PooledCpu(CpuDevice):
 
 def with_pool(device: Device) -> Device:
     """`device` itself, unless it is the CPU and the pool can be had."""
-    extension = build.load() if type(device) is CpuDevice and sys.platform == "linux" else None
-    return device if extension is None else _pooled(extension)
+    return _pooled(build.load()) if type(device) is CpuDevice and sys.platform == "linux" else device
 
 
 _pooled = functools.cache(PooledCpu)
@@ -70,8 +69,7 @@ _pooled = functools.cache(PooledCpu)
 
 def mapper() -> Mapper:
     """What puts a file behind the CPU's memory. `mapper.h` is the native one."""
-    extension = build.load() if sys.platform == "linux" else None
-    return Mapper() if extension is None else extension.Mapper.instance()
+    return build.load().Mapper.instance() if sys.platform == "linux" else Mapper()  # type: ignore[no-any-return]
 
 
 def asking(make_room: MakeRoom) -> contextlib.AbstractContextManager[None]:

@@ -12,9 +12,10 @@
 // those are the ones that can be tried again.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <torch/library.h>
 
-#include "actions.h"
+#include "tensors.h"
 
 namespace recomputed {
 
@@ -52,22 +53,15 @@ class Retry {
     while (true) {
       try {
         return op.redispatchBoxed(keys, stack);
-      } catch (python_error& error) {
-        error.persist();
+      } catch (const std::exception&) {
         if (!makes_room(op, args)) throw;
-      } catch (const c10::Error&) {
-        if (!makes_room(op, args)) throw;
-      } catch (const py::error_already_set& error) {
-        // From a kernel that is written in Python. Translating it would use it up.
-        if (!makes_room(op, args, error.value())) throw;
       }
       stack->resize(first);
       stack->insert(stack->end(), args.begin(), args.end());
     }
   }
 
-  static bool makes_room(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args,
-                         py::handle given = {}) {
+  static bool makes_room(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) {
     // A subclass may have turned the op into a collective. The scheduler's own work does its own retrying.
     // And the thread that started a parallel loop may hold the GIL while it waits for this one.
     bool is_plain = !is_unobserved && !at::in_parallel_region() && Py_IsInitialized();
@@ -75,10 +69,7 @@ class Retry {
                     [&](const Tensor& tensor, Place) { is_plain &= !tensor.key_set().has(Key::Python); });
     if (!is_plain) return false;
     py::gil_scoped_acquire gil;
-    if (!given) torch::translate_exception_to_python(std::current_exception());
-    const py::object error =
-        given ? py::reinterpret_borrow<py::object>(given) : py::error_already_set().value();
-    return makes_room_(op.schema().name(), op.schema().overload_name(), error).cast<bool>();
+    return makes_room_(op.schema().name(), op.schema().overload_name(), current_error()).cast<bool>();
   }
 };
 }  // namespace recomputed

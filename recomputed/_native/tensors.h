@@ -1,29 +1,35 @@
-// Tensors and storages: what the log says of them, and views of them that hold no memory.
+// Tensors and storages: what can be asked of them, and views of them that hold no memory.
 #pragma once
 
-#include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty.h>
-#include <torch/csrc/Exceptions.h>
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
 
-#include <cstring>
-#include <limits>
-
-#include "rows.h"
+#include "python.h"
 
 namespace recomputed {
-namespace py = pybind11;
 using at::Tensor;
 using c10::Storage;
 using torch::jit::Stack;
+using Tensors = c10::ArrayRef<Tensor>;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+// As the key of a map. No other storage can get the same one for as long as a weak reference lives.
+using StorageId = const c10::StorageImpl*;
+
+// Whether this thread's ops are the scheduler's own, such as replays and copies, and not the program's.
+inline thread_local bool is_unobserved = false;
 
 inline WeakStorage no_storage() { return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>()); }
+inline StorageId id_of(const Storage& storage) { return storage.unsafeGetStorageImpl(); }
 inline int64_t size_of(const Storage& storage) { return static_cast<int64_t>(storage.nbytes()); }
+inline int64_t size_of(const Tensor& tensor) { return static_cast<int64_t>(tensor.nbytes()); }
+
+// Null for a tensor that has none, such as a sparse one.
+inline const Storage& storage_of(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
 inline const c10::VariableVersion& counter_of(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->version_counter();
 }
@@ -33,31 +39,31 @@ inline Tensor base_or_self(const Tensor& tensor) {
 }
 
 // A storage's Python object, once it has one, is a reference that keeps no tensor alive.
-inline bool is_sole_owner(const Storage& storage) {
-  return storage.use_count() == (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() ? 2u : 1u);
+inline size_t count_owners(const Storage& storage) {
+  return storage.use_count() - (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr);
 }
+inline bool is_sole_owner(const Storage& storage) { return count_owners(storage) == 1; }
 
 inline PyObject* object_of(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
 }
 
-inline bool is_parameter(const Tensor& base) {
-  PyObject* object = object_of(base);
+// Whether it is a parameter, or a view of one.
+inline bool is_parameter(const Tensor& tensor) {
+  PyObject* object = object_of(base_or_self(tensor));
   if (!object || reinterpret_cast<PyObject*>(Py_TYPE(object)) == THPVariableClass) return false;
   return py::isinstance(object, ParameterClass);
 }
 
-inline bool is_ordinary(const Tensor& tensor, c10::DispatchKeySet odd_keys) {
-  PyObject* object = object_of(tensor);
-  return (!object || THPVariable_CheckExact(object)) &&
-         !(tensor.key_set().raw_repr() & odd_keys.raw_repr()) &&
-         !(tensor.is_nested() || tensor.is_quantized() || tensor.is_meta() || tensor.is_inference()) &&
-         tensor.layout() == c10::kStrided;
+// Whether it has each byte of its storage exactly once.
+inline bool covers_storage(const Tensor& tensor) {
+  return size_of(tensor) == size_of(tensor.storage()) && !tensor.storage_offset() &&
+         tensor.is_non_overlapping_and_dense();
 }
 
 struct Geometry {
   c10::ScalarType dtype = c10::kByte;
-  c10::SmallVector<int64_t, 5> sizes, strides;
+  c10::SmallVector<int64_t, 4> sizes, strides;
   int64_t offset = 0;
 
   static Geometry of(const Tensor& tensor) {
@@ -68,9 +74,12 @@ struct Geometry {
             tensor.storage_offset()};
   }
 
-  static Geometry of_bytes(int64_t nbytes, int64_t offset) { return {c10::kByte, {nbytes}, {1}, offset}; }
+  static Geometry of_bytes(int64_t nbytes, int64_t offset = 0) { return {c10::kByte, {nbytes}, {1}, offset}; }
+
+  bool operator==(const Geometry&) const = default;
 
   int64_t itemsize() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
+  int64_t nbytes() const { return c10::multiply_integers(sizes) * itemsize(); }
   int64_t first_byte() const { return offset * itemsize(); }
 
   int64_t end_byte() const {
@@ -82,10 +91,6 @@ struct Geometry {
     return (last + 1) * itemsize();
   }
 
-  bool fits_in(const Storage& storage) const {
-    return storage && (end_byte() == first_byte() || end_byte() <= size_of(storage));
-  }
-
   Tensor on(Storage storage) const {
     c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, c10::kStrided, storage.device()));
     auto tensor =
@@ -95,22 +100,7 @@ struct Geometry {
   }
 };
 
-inline Storage copy_bytes(Storage source, int64_t start, int64_t nbytes) {
-  return Geometry::of_bytes(nbytes, start).on(std::move(source)).clone().storage();
-}
-
-// For a function that Python calls without pybind11.
-template <class Body>
-PyObject* guarded(Body body) {
-  try {
-    return body().release().ptr();
-  } catch (...) {
-    torch::translate_exception_to_python(std::current_exception());
-    return nullptr;
-  }
-}
-
-// Where a tensor stands among an op's arguments or results.
+// Where a tensor stands among an op's arguments or results. `element` is -1 unless it is in a list.
 struct Place {
   int argument, element;
 };
@@ -127,26 +117,44 @@ void for_each_tensor(c10::ArrayRef<c10::IValue> values, const Visit& visit, int 
   }
 }
 
-// Changes whenever a setting does that decides which kernel runs. Python then says what the settings are.
-struct SettingsPrint {
-  std::array<char, sizeof(at::Context)> flags{};
-  std::array<int, 9> others{};
-
-  bool update() {
-    const auto& context = at::globalContext();
-    // It counts as zero on a thread that flushes denormals.
-    volatile float denormal = std::numeric_limits<float>::denorm_min();
-    decltype(others) now{at::get_num_threads(), static_cast<int>(c10::get_default_dtype_as_scalartype()),
-                         denormal == 0};
-    size_t i = 3;
-    for (auto backend : {at::Float32Backend::MKLDNN, at::Float32Backend::CUDA})
-      for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
-        now[i++] = static_cast<int>(context.float32Precision(backend, op));
-    const void* bytes = &context;
-    if (now == others && !std::memcmp(flags.data(), bytes, flags.size())) return false;
-    others = now;
-    std::memcpy(flags.data(), bytes, flags.size());
-    return true;
+// A map that keeps no storage alive, and never takes a new storage for a dead one at the same address.
+template <class Item>
+class StorageMap {
+ public:
+  Item* find(const Storage& storage) {
+    auto found = entries_.find(id_of(storage));
+    return found == entries_.end() ? nullptr : &found->second.item;
   }
+
+  Item& operator[](const Storage& storage) {
+    Entry& entry = entries_[id_of(storage)];
+    if (entry.storage.expired()) entry.storage = storage.getWeakStorageImpl();
+    return entry.item;
+  }
+
+  void erase(const Storage& storage) { entries_.erase(id_of(storage)); }
+  size_t size() const { return entries_.size(); }
+
+  // `keeps(is_alive, item)` says which stay. Dropping an item may run Python, so that comes last.
+  template <class Keeps>
+  void retain(const Keeps& keeps) {
+    auto old = std::exchange(entries_, {});
+    for (auto& [id, entry] : old)
+      if (keeps(!entry.storage.expired(), entry.item)) entries_.emplace(id, std::move(entry));
+  }
+
+  // `visit(storage, item)`, for those that are alive.
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    for (auto& [id, entry] : entries_)
+      if (Storage storage{entry.storage.lock()}) visit(storage, entry.item);
+  }
+
+ private:
+  struct Entry {
+    WeakStorage storage = no_storage();
+    Item item{};
+  };
+  ska::flat_hash_map<StorageId, Entry> entries_;
 };
 }  // namespace recomputed

@@ -47,32 +47,19 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
 class Uses:
-    """Without the native path it hears nothing."""
-
     def __init__(self) -> None:
         self._extension = build.load()
-        self.can_hear = self._extension is not None
-
-    def watch(self, address: int, is_watched: bool) -> None:
-        if self.can_hear:
-            self._extension.watch(address, is_watched)
+        self.watch: Callable[[int, bool], None] = self._extension.watch
 
     def set_listening(self, listener: Listener, is_listening: bool) -> None:
         (_listeners.add if is_listening else _listeners.discard)(listener)
-        if self.can_hear:
-            _stop_at_exit(self._extension)
-            self._extension.listen(_report if _listeners else None)
+        _stop_at_exit(self._extension)
+        self._extension.listen(_report if _listeners else None)
 
 
 def memory_swap() -> Callable[[torch.UntypedStorage, torch.UntypedStorage], None]:
-    extension = build.load()
-    swap = _compat.swap_memory if extension is None else extension.swap_memory
-    if swap is None:
-        raise RuntimeError(
-            f"Under torch {torch.__version__}, manage() needs the native path, which is off or could not be "
-            "built. Unset RECOMPUTED_NATIVE and install a C++20 compiler, or install torch 2.13 or newer."
-        )
-    return swap
+    """Exchanges the memory of two storages. torch 2.11 has no way to do that from Python."""
+    return build.load().swap_memory  # type: ignore[no-any-return]
 
 
 @functools.cache

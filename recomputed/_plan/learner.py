@@ -1,30 +1,43 @@
-"""Sorts past steps into patterns, and says which of them the next step is likely to repeat."""
+"""Keeps a few past steps as patterns to plan from, and says which the next step is likely to resemble.
+
+A plan serves a step that differs from its pattern too, only less well. Making one costs as much as several
+small steps. So where every step differs, as with experts or LayerDrop, new patterns become ever rarer:
+
+    step          1  2  3  4  5 ... 9 ... 17 ... 33
+    new pattern   x  x  x     x     x     x      x
+
+A step that was predicted twice in a row gets one at once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from recomputed._graph.log import ValueInfo
+from recomputed._graph.log import Log
 from recomputed._plan.advice import Advice
 from recomputed._plan.floor import find_floor
-from recomputed._plan.pattern import TIMED_STEPS, Pattern, Script
+from recomputed._plan.pattern import TIMED_STEPS, Pattern
 from recomputed._plan.trace import Link
 
-_MOST_PATTERNS = 4
-_MOST_WASTEFUL_STEPS = 3
+_MOST_PATTERNS, _MOST_SIGNATURES = 6, 64
+# After so many right predictions in a row, the steps count as regular again.
+_REGULAR_STEPS = 3
 
 
 class Learner:
     def __init__(self, with_launch: Callable[[float], float]) -> None:
         self._with_launch = with_launch
-        self._patterns: list[Pattern] = []
+        #: By signature. The most recently used is last.
+        self._patterns: dict[int, Pattern] = {}
         self.last: Pattern | None = None
-        self._misses = 0
+        #: For a step's signature, that of the step that came after it last time.
+        self._follows: dict[int, int] = {}
+        self._signature = 0
+        self._right_predictions = self._strange_steps = 0
 
     @property
     def expected(self) -> Pattern | None:
-        # Where no step repeats another, timing and planning would be wasted.
-        return None if self.last is None or self._misses > TIMED_STEPS else self.last.next or self.last
+        return self._patterns.get(self._follows.get(self._signature, self._signature), self.last)
 
     def least_bytes(self, has_tier: bool) -> int:
         """How little a step like the last can hold, with no op replayed twice."""
@@ -35,57 +48,39 @@ class Learner:
 
     def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
         expected = self.expected
-        timing = self._misses <= TIMED_STEPS and (expected is None or expected.timed_steps < TIMED_STEPS)
-        return Advice(expected, timing, limit_bytes, drifts, link)
+        return Advice(expected, expected is None or expected.timed_steps < TIMED_STEPS, limit_bytes, drifts, link)
 
-    def learn(self, advice: Advice, script: Script, stall_seconds: float) -> None:
-        """Take a step that the ledger has led, from its start or from some point on."""
-        log = script.log
-        infos, ticks = log.infos, script.ticks
-        if not ticks or not log.is_whole:
+    def learn(self, advice: Advice, log: Log, scale: float, stall_seconds: float) -> None:
+        """`scale` is how large the step was, against the advice's pattern."""
+        if not log.clock or not log.is_whole:
             return
-        pattern = advice.pattern
-        followed = pattern is not None and ticks == pattern.ticks and len(infos) == len(pattern.infos)
-        if not followed:
-            pattern = next((known for known in self._patterns if known.matches(infos, ticks)), None)
-        self._misses = 0 if pattern else self._misses + 1
-        if pattern is None:
-            pattern = Pattern(infos, ticks)
-            self._patterns.append(pattern)
+        self._note_order(log.signature)
+        pattern = self._patterns.pop(log.signature, None)
+        if pattern is None and self._deserves_pattern():
+            pattern = Pattern(log.infos(), log.clock, log.signature, like=advice.pattern)
+            if advice.is_timing:
+                pattern.take_times(pattern.infos, self._with_launch)
+        elif advice.is_timing and (timed := pattern or advice.pattern):
+            timed.take_times(log.infos(), self._with_launch)
+        elif pattern is not None and pattern is advice.pattern:
+            if log.was_limited:
+                pattern.take_stalls(advice.planned_bytes, stall_seconds)
+            if pattern.shows_sizes_late(advice.first_scale or scale, scale):
+                pattern.take_sizes(log.infos())
+        if pattern is not None:
+            self.last = self._patterns[log.signature] = pattern
             if len(self._patterns) > _MOST_PATTERNS:
-                forgotten = self._patterns.pop(0)
-                for known in self._patterns:
-                    known.next = None if known.next is forgotten else known.next
-        is_outdated = False
-        if advice.timing and pattern.timed_steps < TIMED_STEPS:
-            pattern.take_times(infos, self._with_launch)
-            is_outdated = script.was_limited
-        elif followed:
-            is_outdated = pattern.take_stalls(script.planned_bytes, stall_seconds)
-        if followed and not is_outdated and log.obstacle is None:
-            pattern.remember(script)
-        self._move_to(pattern)
+                del self._patterns[next(iter(self._patterns))]
 
-    def learn_repeat(
-        self, pattern: Pattern, script: Script, stall_seconds: float, infos: Callable[[], list[ValueInfo]]
-    ) -> None:
-        """Take a step that has followed `script` to its end."""
-        if script.wasteful_steps >= _MOST_WASTEFUL_STEPS:
-            # Its sizes show too late for a plan to allow for them, so they become the ones to expect.
-            pattern.take_sizes(infos())
-            pattern.scripts.clear()
-        elif script.was_limited and pattern.take_stalls(script.planned_bytes, stall_seconds):
-            pattern.forget(script)
-        else:
-            pattern.remember(script)
-        self._misses = 0
-        self._move_to(pattern)
+    def _note_order(self, signature: int) -> None:
+        is_right = self._follows.pop(self._signature, self._signature) == signature
+        self._right_predictions = self._right_predictions + 1 if is_right else 0
+        if self._right_predictions >= _REGULAR_STEPS:
+            self._strange_steps = 0
+        self._follows[self._signature], self._signature = signature, signature
+        if len(self._follows) > _MOST_SIGNATURES:
+            del self._follows[next(iter(self._follows))]
 
-    def forget_scripts(self) -> None:
-        for pattern in self._patterns:
-            pattern.scripts.clear()
-
-    def _move_to(self, pattern: Pattern) -> None:
-        last, self.last = self.last, pattern
-        if last is not None:
-            last.next = None if pattern is last else pattern
+    def _deserves_pattern(self) -> bool:
+        before, self._strange_steps = self._strange_steps, self._strange_steps + 1
+        return before.bit_count() <= 1 or self._right_predictions >= 2

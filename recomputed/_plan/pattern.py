@@ -1,14 +1,13 @@
-"""One sequence of ops, and what has been learned about it: its costs, its plans and its scripts."""
+"""One past step, and what has been learned about its kind: its costs and its plans."""
 
 from __future__ import annotations
 
-import array
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from recomputed._graph.log import Log, ValueInfo, copy_of
-from recomputed._graph.rows import ROW_LENGTH, Row
+from recomputed._graph.log import ValueInfo
 from recomputed._plan.floor import find_floor
 from recomputed._plan.planner import Planner
 from recomputed._plan.side_stream import SideStreamTrial
@@ -17,80 +16,62 @@ from recomputed._plan.tracing import make_trace, was_cached
 
 #: The first step's times include warm-up, so an op's cost is the least of a few.
 TIMED_STEPS = 3
-_MOST_SCRIPTS = 24
 # Beyond this share of a step spent waiting, the link is trusted with less.
 _STALL_SHARE = 0.02
 _TRUST_STEP = 0.8
 _LEAST_TRUST = 0.2
-# A script that evicts serves steps that are smaller by up to this ratio.
-_SCRIPT_SPAN = 1.2
+# Sizes count as the same within this ratio.
+_SAME_SIZE = 1.2
+_MOST_LATE_STEPS = 3
 
 
-@dataclasses.dataclass(eq=False)
-class Script:
-    """The log of a step that went to plan. A step that writes the same events can take its decisions too."""
+class Expectation(NamedTuple):
+    """What the engine is told of one value (`_native/engine/advice.h`)."""
 
-    log: Log
-    ticks: int
-    #: The limit that it ran under, and the one that its plan was made for.
-    limit_bytes: int
-    planned_bytes: int
-    peak_bytes: int
-    predicted_peak_bytes: int | None
-    reserved_bytes: int
-    excess_bytes: int
-    #: Whether more room would have led to fewer evictions.
-    was_limited: bool
-    had_tier: bool
-    had_side_stream: bool
-    #: The `marks` of its outlook, which its margins came from.
-    marks: list[tuple[int, int]]
-    #: How many steps in a row have followed it although they were too small for it.
-    wasteful_steps: int = 0
-
-    @functools.cached_property
-    def sizes(self) -> array.array[int]:
-        return array.array("q", (self.log.infos[index].nbytes for index in self.log.info_of_value))
-
-    @functools.cached_property
-    def replays(self) -> bool:
-        return Row.REPLAY in self.log.rows[::ROW_LENGTH]
-
-    @functools.cached_property
-    def saves_in_backward(self) -> bool:
-        """Whether its backward saved a tensor, or could come to, in the replay of a region."""
-        in_backward = False
-        for kind in self.log.rows[::ROW_LENGTH]:
-            if kind == Row.ENTER_REGION or (kind == Row.PACK and in_backward):
-                return True
-            in_backward = kind == Row.END_FORWARD or (in_backward and kind != Row.END_BACKWARD)
-        return False
-
-    def scales(self, limit_bytes: int) -> tuple[float, float]:
-        """How small and how large a step may be, against the recorded one, for this script to suit it."""
-        ratio = limit_bytes / self.limit_bytes if self.limit_bytes > 0 else 1.0
-        most = max(ratio, (limit_bytes - self.reserved_bytes) / max(self.peak_bytes, 1))
-        return ratio / _SCRIPT_SPAN if self.was_limited else 0.0, most
+    key: int
+    nbytes: int
+    seconds: float
+    saved_from: int | None
+    first_use: int | None
+    last_use: int | None
+    was_lent: bool
+    was_held: bool
+    #: Whether its size says how large a step is.
+    sets_scale: bool
 
 
 class Pattern:
-    def __init__(self, infos: list[ValueInfo], ticks: int) -> None:
-        # Its own, as they change, and the log may become a script.
-        self.infos = list(map(copy_of, infos))
-        self.ticks = ticks
+    def __init__(self, infos: list[ValueInfo], ticks: int, signature: int = 0, like: Pattern | None = None) -> None:
+        """The values that it shares with `like` have their times from there."""
+        self.infos, self.ticks, self.signature = infos, ticks, signature
         cached = [info for info in infos if was_cached(info)]
         self.cached_bytes = sum(info.nbytes for info in cached)
         #: The part of that which the cache let go of before backward.
         self.released_bytes = sum(info.nbytes for info in cached if info.held_from is not None)
         self.timed_steps = 0
-        self.next: Pattern | None = None
-        #: The most recently used is last.
-        self.scripts: list[Script] = []
+        if like is not None:
+            timed = {info.key for info in like.infos if info.is_timed}
+            for info in infos:
+                info.is_timed = info.key in timed
+            if 2 * sum(info.is_timed for info in infos) > sum(info.maker == info.index for info in infos):
+                self.timed_steps = like.timed_steps
         self.side_stream = SideStreamTrial()
         self._link_trust = 1.0
+        self._late_scales: list[float] = []
         self._planner: Planner | None = None
         #: The same, with less trust in the link.
         self._cautious: Planner | None = None
+        self._plans: dict[int, Plan] = {}
+
+    @functools.cached_property
+    def expectations(self) -> list[Expectation]:
+        return [
+            Expectation(
+                *(info.key, info.nbytes, info.seconds, info.saved_from, info.first_use, info.last_use),
+                *(info.was_lent, info.held_from is not None, info.saved_from is not None and not was_cached(info)),
+            )
+            for info in self.infos
+        ]
 
     @functools.cached_property
     def floor_bytes(self) -> int:
@@ -101,67 +82,69 @@ class Pattern:
     def least_bytes(self) -> int:
         return Planner(make_trace(self.infos, self.ticks), None).plan(0).peak_bytes
 
-    def matches(self, infos: list[ValueInfo], ticks: int) -> bool:
-        return (
-            ticks == self.ticks
-            and len(infos) == len(self.infos)
-            and all(a.label is b.label for a, b in zip(infos, self.infos, strict=True))
-        )
-
     def plan(self, limit_bytes: int, link: Link | None) -> Plan:
         if self._planner is None or (self._planner.link is None) != (link is None):
             trace = make_trace(self.infos, self.ticks)
             self._use(Planner(trace, link and _slowed(link, self._link_trust)))
         assert self._planner is not None
-        return self._planner.plan(limit_bytes)
+        if limit_bytes not in self._plans:
+            if len(self._plans) > 64:
+                self._plans.clear()
+            self._plans[limit_bytes] = self._planner.plan(limit_bytes)
+        return self._plans[limit_bytes]
 
     def take_times(self, infos: list[ValueInfo], with_launch: Callable[[float], float]) -> None:
-        for own, info in zip(self.infos, infos, strict=True):
-            stopwatch, info.stopwatch, own.stopwatch = info.stopwatch, None, None
-            seconds = None if stopwatch is None else stopwatch.seconds()
-            if seconds is not None:
+        by_key = {info.key: info for info in self.infos}
+        for info in infos:
+            stopwatch, info.stopwatch, own = info.stopwatch, None, by_key.get(info.key)
+            seconds = stopwatch if stopwatch is None or type(stopwatch) is float else stopwatch.seconds()
+            if seconds is not None and own is not None:
                 seconds = with_launch(seconds * (own.nbytes or 1) / (info.nbytes or 1))
-                own.seconds = min(own.seconds, seconds) if own.timed else seconds
-                own.timed = True
+                own.seconds = min(own.seconds, seconds) if own.is_timed else seconds
+                own.is_timed = True
         self.timed_steps += 1
-        self._use(None)
+        self._forget("expectations")
+
+    def shows_sizes_late(self, first_scale: float, scale: float) -> bool:
+        """Whether steps keep turning out to be of one other size, too late for their plans to allow for it."""
+        is_late = _differ(first_scale, scale)
+        self._late_scales = [*(each for each in self._late_scales if is_late and not _differ(each, scale))]
+        self._late_scales += [scale] * is_late
+        return len(self._late_scales) >= _MOST_LATE_STEPS
 
     def take_sizes(self, infos: list[ValueInfo]) -> None:
-        for own, info in zip(self.infos, infos, strict=True):
-            own.seconds *= (info.nbytes or 1) / (own.nbytes or 1)
-            own.nbytes = info.nbytes
-        for name in ("floor_bytes", "least_bytes"):
-            vars(self).pop(name, None)
-        self._use(None)
+        sizes = {info.key: info.nbytes for info in infos}
+        for own in self.infos:
+            nbytes = sizes.get(own.key, own.nbytes)
+            own.seconds *= (nbytes or 1) / (own.nbytes or 1)
+            own.nbytes = nbytes
+        self._forget("expectations", "floor_bytes", "least_bytes")
 
-    def take_stalls(self, limit_bytes: int, stall_seconds: float) -> bool:
+    def take_stalls(self, limit_bytes: int, stall_seconds: float) -> None:
         """Trust the link with less, if a plan that does so fits, and costs less than the waiting did."""
         planner = self._planner
         if planner is None or planner.link is None or self._link_trust <= _LEAST_TRUST:
-            return False
+            return
         if stall_seconds <= _STALL_SHARE * planner.trace.seconds_at[-1]:
-            return False
+            return
         self._cautious = self._cautious or Planner(planner.trace, _slowed(planner.link, _TRUST_STEP))
-        plan, other = planner.plan(limit_bytes), self._cautious.plan(limit_bytes)
+        plan, other = self.plan(limit_bytes, planner.link), self._cautious.plan(limit_bytes)
         fits = other.peak_bytes <= max(limit_bytes, plan.peak_bytes)
-        if not fits or other.extra_seconds - plan.extra_seconds >= stall_seconds:
-            return False
-        self._link_trust *= _TRUST_STEP
-        self._use(self._cautious)
-        return other.actions != plan.actions
+        if fits and other.extra_seconds - plan.extra_seconds < stall_seconds:
+            self._link_trust *= _TRUST_STEP
+            self._use(self._cautious)
+
+    def _forget(self, *properties: str) -> None:
+        for name in properties:
+            vars(self).pop(name, None)
+        self._use(None)
 
     def _use(self, planner: Planner | None) -> None:
-        self._planner, self._cautious = planner, None
+        self._planner, self._cautious, self._plans = planner, None, {}
 
-    def scripts_for(self, link: Link | None, *, side_stream: bool) -> list[Script]:
-        wanted = link is not None, side_stream
-        return [script for script in self.scripts if (script.had_tier, script.had_side_stream) == wanted]
 
-    def remember(self, script: Script) -> None:
-        self.scripts = [*(other for other in self.scripts if other is not script), script][-_MOST_SCRIPTS:]
-
-    def forget(self, script: Script) -> None:
-        self.scripts = [other for other in self.scripts if other is not script]
+def _differ(one: float, other: float) -> bool:
+    return not math.isclose(one, other, rel_tol=1 - 1 / _SAME_SIZE)
 
 
 def _slowed(link: Link, share: float) -> Link:

@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recomputed._graph.rows import Action
+from recomputed._graph.log import Action
 from recomputed._plan.link import Trip, book_trips
 from recomputed._plan.profile import NEVER, Profile
 from recomputed._plan.trace import Link, Plan, Trace

@@ -10,7 +10,7 @@ import itertools
 import sys
 from typing import NamedTuple
 
-from recomputed._graph.rows import Action
+from recomputed._graph.log import Action
 from recomputed._plan.link import Trip
 from recomputed._plan.trace import Trace
 

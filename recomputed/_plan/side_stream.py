@@ -14,22 +14,22 @@ _LEAST_GAIN = 0.01
 
 class SideStreamTrial:
     def __init__(self) -> None:
-        #: For steps with it and without, the seconds of their backward for each byte that they made.
+        #: For steps with it and without, the seconds of their backward over their size.
         self._rates: dict[bool, list[float]] = {True: [], False: []}
-        self._pending: list[tuple[bool, Stopwatch, int]] = []
+        self._pending: list[tuple[bool, Stopwatch, float]] = []
 
     @property
     def is_over(self) -> bool:
         return all(len(rates) >= _SAMPLES for rates in self._rates.values())
 
-    def add(self, has_used_it: bool, stopwatch: Stopwatch, nbytes: int) -> None:
-        """For a step that has repeated an earlier one, and so had no planning to slow it."""
-        self._pending.append((has_used_it, stopwatch, nbytes))
+    def add(self, has_used_it: bool, stopwatch: Stopwatch, scale: float) -> None:
+        """For a step that has repeated an earlier one, and was `scale` times as large."""
+        self._pending.append((has_used_it, stopwatch, scale))
 
     def wants_it(self) -> bool:
         while self._pending and (seconds := self._pending[0][1].seconds()) is not None:
-            has_used_it, _, nbytes = self._pending.pop(0)
-            self._rates[has_used_it].append(seconds / max(nbytes, 1))
+            has_used_it, _, scale = self._pending.pop(0)
+            self._rates[has_used_it].append(seconds / (scale or 1))
         with_it, without = self._rates[True], self._rates[False]
         if not self.is_over:
             return len(with_it) < _SAMPLES

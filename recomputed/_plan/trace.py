@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from recomputed._graph.rows import Action
+from recomputed._graph.log import Action
 
 #: The most of `activations` that is given up to the weight copies in autocast's cache. Past that the ledger
 #: would replay without end, for memory that it cannot free.

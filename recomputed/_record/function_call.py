@@ -21,14 +21,12 @@ from torch.utils.checkpoint import CheckpointError
 from offload import Device
 from offload.errors import is_out_of_memory
 from recomputed import _compat
-from recomputed._graph.opaque import OpaqueCode, OpaqueCodes
+from recomputed._graph.opaque import OpaqueCode
 from recomputed._memory.geometry import Geometry, copy_bytes
 from recomputed._record.environment import Environment
-from recomputed._record.probe import Probe
 from recomputed._record.python_state import CONSTANTS, PythonState, variables_of
 from recomputed._record.randomness import Draw
-from recomputed._record.recipe import tensors_in
-from recomputed._record.traits import SMALL_BYTES, is_clonable
+from recomputed._record.traits import SMALL_BYTES, is_clonable, tensors_in
 
 
 class _Hole(NamedTuple):
@@ -102,15 +100,12 @@ class FunctionCall:
         self.operands: list[int] = []
         self.others: list[int] = []
         self.obstacle: str | None = None
-        self.probe: Probe | None = None
-        #: How many storages and recipes the step had before it.
-        self.storages_before = self.recipes_before = 0
+        #: The engine's, which watches its ops (`_native/engine/probe.h`).
+        self.probe: Any = None
         self.stopwatch: Any = None
         self._inputs: dict[int, Any] = {}
         self._draws: list[Draw] = []
         self._python_random: object = None
-        #: By position among `event_tensors`, where a result leaves out some bytes of its storage.
-        self.views: dict[int, Geometry] = {}
         self._environment: Environment | None = None
 
     def _template(self, arg: Any) -> Any:
@@ -128,9 +123,9 @@ class FunctionCall:
         leaves = list(map(self._template, leaves))
         return _Container(leaves, structure) if any(type(leaf) is _Hole for leaf in leaves) else arg
 
-    def prepare(self, device: Device, codes: OpaqueCodes, code: OpaqueCode) -> None:
+    def prepare(self, device: Device, code: OpaqueCode) -> None:
         """Before the forward: note all that a second call would have to find again."""
-        self._device, self._codes, self.code = device, codes, code
+        self._device, self.code = device, code
         if code.has_kernels:
             self._note_surroundings()
 
@@ -155,25 +150,19 @@ class FunctionCall:
 
     def examine(self) -> None:
         """For a call that may turn out to have kernels, or to write its arguments."""
-        assert self.probe is not None
         if self._environment is None:
             self._note_surroundings()
         self._copy_state(range(len(self.tensors)))
         self._python_random = _python_random_state()
-        self.probe.examine(follows_results=not self.code.has_kernels)
+        self.probe.examine(not self.code.has_kernels)
 
     def end_forward(self, result: Any) -> None:
         if self.stopwatch is not None:
             self.stopwatch.stop()
         self.results = _results_of(result, self._context)
-        if self.probe is not None:
-            self.probe.finish()
-            written = set(self.probe.written)
-            if self.probe.has_kernels:
-                # A kernel that hands back what it was given has worked in place, if only by adding zero.
-                returned = (_compat.storage_of(tensor) for tensor in tensors_in(result))
-                written.update(p for each in returned for p in self.probe.given.get(each, ()))  # type: ignore[arg-type]
-            self._codes.learn(self.code, has_kernels=self.probe.has_kernels, written=frozenset(written))
+        self.probe.finish(tensors_in(result))
+        self.code.has_kernels |= self.probe.has_kernels
+        self.code.written |= self.probe.written
         self.others = list(range(len(self.tensors)))
         if self._environment is not None:
             self.obstacle = self._sort_arguments() or self._find_obstacle() or self.obstacle
@@ -204,7 +193,7 @@ class FunctionCall:
             self._draws = [Draw(*each) for each in states if not torch.equal(*each[1:])]
         if self._python_random is not None and self._python_random != _python_random_state():
             # Only an examination can afford to look, so this has to last.
-            self._codes.exclude(self.code, "it draws from Python's or NumPy's generator")
+            self.code.exclude("it draws from Python's or NumPy's generator")
             return self.code.exclusion
         if self._state.has_changed():
             return "it changes Python state"
@@ -216,20 +205,14 @@ class FunctionCall:
         return None
 
     @property
-    def event_tensors(self) -> list[torch.Tensor]:
-        """Its arguments, operands first, and then its results. A replay returns their storages."""
+    def all_tensors(self) -> list[torch.Tensor]:
+        """Its arguments, operands first, and then its results. A replay returns their like."""
         return [*[self.tensors[position] for position in (*self.operands, *self.others)], *self.results]
 
     @property
     def dirty_tensors(self) -> Iterable[torch.Tensor]:
         """Autograd is about to bump their versions."""
         return getattr(self._context, "dirty_tensors", None) or ()
-
-    def note_views(self) -> None:
-        """Padding, as Inductor adds between rows, is never filled. So a checksum has to leave it out."""
-        for position, tensor in enumerate(self.results, len(self.tensors)):
-            if _compat.is_ordinary(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes():
-                self.views[position] = Geometry.of(tensor)
 
     def close(self) -> None:
         """Let go of the program's tensors, and of its graph."""
@@ -241,19 +224,19 @@ class FunctionCall:
     def draws(self) -> bool:
         return bool(self._draws)
 
-    def replay(self, operands: list[torch.Tensor]) -> list[torch.UntypedStorage | None]:
+    def replay(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
             return self._replay(operands)
         except Exception as error:
             if isinstance(error, CheckpointError) or is_out_of_memory(error):
                 raise
-            self._codes.exclude(self.code, "it raised when it was called again")
+            self.code.exclude("it raised when it was called again")
             raise CheckpointError(
                 f"{self.code} could not be called again to rebuild a dropped tensor: {error}. What it makes "
                 "is no longer recomputed, so zero the gradients and run the step again."
             ) from error
 
-    def _replay(self, operands: list[torch.Tensor]) -> list[torch.UntypedStorage | None]:
+    def _replay(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert self._environment is not None
         with torch.inference_mode(False), _compat.unobserved(), _compat.no_function_modes():
             tensors = {p: self._inputs[p].get(each) for p, each in zip(self.operands, operands, strict=True)}
@@ -277,7 +260,7 @@ class FunctionCall:
         results = _results_of(run(), context)
         if len(results) != self._result_count:
             raise RuntimeError(f"it made {len(results)} tensors, and the forward made {self._result_count}")
-        return list(map(_compat.storage_of, (*tensors.values(), *results)))
+        return [*tensors.values(), *results]
 
 
 def _repeat(draw: Draw, run: Callable[..., Any], code: OpaqueCode, *_: object) -> Any:

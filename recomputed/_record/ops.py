@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import inspect
 import re
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
 from recomputed import _compat
 from recomputed._record.calling import bumping_versions, heeding_lazy_bits, under_callers_autocast
-from recomputed._record.costs import flop_formula
 
 # These return an alias, and their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
@@ -52,8 +51,6 @@ _ATOMIC = {
 }
 # With `cudnn.benchmark` each thread times their algorithms for itself, and replays run on autograd's thread.
 _TUNED = {"convolution", "_convolution", "cudnn_convolution", "cudnn_convolution_transpose"}
-# oneDNN has kernels of its own for these.
-_POINTWISE_WITH_BACKENDS = {"gelu", "gelu_", "gelu_backward"}
 # Frequent ops whose kernels take no lazy conjugate, and are spared the cost of allowing for one.
 _COMMON_AND_PLAIN = {"mean", "sum", "_softmax", "native_layer_norm", "empty_like", "copy_", "bernoulli_"}
 # Like pointwise ops and reductions, these call no library that keeps a workspace for each stream.
@@ -90,6 +87,9 @@ _COLLECTIVE_NAMESPACES = {
 }
 # Other libraries call NCCL from their own kernels, and only the name says so.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather)|reduce_?scatter|all_?to_?all|broadcast$|(send|recv)_?$")
+_SAME_FLOPS_AS = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: torch.ops.aten._scaled_dot_product_flash_attention
+}
 _STATEFUL_TYPE = re.compile(r"__torch__|PyObject|Any")
 
 
@@ -97,8 +97,8 @@ _STATEFUL_TYPE = re.compile(r"__torch__|PyObject|Any")
 class Op:
     func: Any
     call: Callable[..., Any]
-    #: Its number in the log.
-    index: int
+    #: Its name and its overload's, unless the dispatcher does not know it.
+    names: tuple[str, str] | None = None
     positions: dict[str, int] = dataclasses.field(default_factory=dict)
     written: tuple[str, ...] = ()
     #: Touches no bytes.
@@ -119,8 +119,6 @@ class Op:
     is_batch_norm: bool = False
     #: On CUDA it returns a seed and an offset, and fills them only if there is dropout.
     is_attention: bool = False
-    #: Its result may depend on backend settings.
-    has_backends: bool = True
     #: Its kernel may call other ops, which autocast would reach.
     calls_ops: bool = False
     #: It writes its first argument, and nothing else.
@@ -143,6 +141,7 @@ class Op:
         schema, tags = _compat.schema_of(func), func.tags
         name = schema.name.partition("::")[2]
         arguments = schema.arguments
+        self.names = (schema.name, schema.overload_name) if _compat.is_dispatched(func) else None
         self.positions = {argument.name: i for i, argument in enumerate(arguments)}
         self.written = tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
         self.is_collective = func.namespace in _COLLECTIVE_NAMESPACES
@@ -185,11 +184,12 @@ class Op:
         self.is_atomic = name.removesuffix("_") in _ATOMIC
         self.is_tuned = name in _TUNED
         is_elementwise = torch.Tag.pointwise in tags or name in ("_to_copy", "cat")
-        self.has_backends = not is_elementwise or name in _POINTWISE_WITH_BACKENDS
         self.is_light = is_elementwise or name in _LIGHT
         self.ignores_first_bytes = name in _SHAPE_READERS
         self.overwrites_first = name in _OVERWRITERS
-        self.flops = flop_formula(func)
+        formula = flop_registry.get(_SAME_FLOPS_AS.get(func.overloadpacket, func.overloadpacket))
+        # Only the wrapped ones work on shapes.
+        self.flops = inspect.unwrap(formula) if hasattr(formula, "__wrapped__") else None  # type: ignore[arg-type]
         self.switch = next((name for name in _SWITCHES if name in self.positions), None)
         if self.is_random and self.switch != "dropout_p":
             self.switch = None
@@ -211,24 +211,25 @@ class Op:
         position = self.positions.get(name)
         return args[position] if position is not None and position < len(args) else kwargs.get(name, default)
 
-    def is_switched_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return self.switch is not None and bool(self.argument(self.switch, args, kwargs))
+    def count_flops(self, shapes: list[Any], out_shape: list[int]) -> int:
+        """-1 if the formula, which covers the usual overloads and ranks, does not cover this call."""
+        assert self.flops is not None
+        try:
+            return self.flops(*shapes, out_shape=out_shape)
+        except (AssertionError, TypeError, ValueError):
+            return -1
 
-    def writes(self, is_switched_on: bool) -> bool:
-        """Whether it writes the arguments in `written`."""
-        return not self.reshapes and (is_switched_on or not self.is_batch_norm)
-
-    def repeats_bits(self, device: torch.device, is_deterministic: bool, is_switched_on: bool) -> bool:
-        if self.is_tuned and device.type == "cuda" and _compat.tunes_convolutions():
-            return False
-        if self.is_atomic and not is_deterministic:
-            return device.type == "cpu" and not is_switched_on
-        return not self.is_erratic
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether it is another library's op, and one whose schema allows a replay."""
-        return self.is_foreign and self.is_replayable
+    def taking_generator(self) -> Op | None:
+        """The op itself if it can be given a generator, or else its overload that can, as `rand` has one."""
+        if "generator" in self.positions:
+            return self
+        packet, own = self.func.overloadpacket, _compat.schema_of(self.func).arguments
+        for func in (getattr(packet, name) for name in packet.overloads() if self.is_random):
+            arguments = _compat.schema_of(func).arguments
+            others = [(a.name, a.type) for a in arguments if not (a.name == "generator" and a.kwarg_only)]
+            if others == [(a.name, a.type) for a in own] and len(others) < len(arguments):
+                return describe(func)
+        return None
 
     @property
     def is_repeatable(self) -> bool:
@@ -240,33 +241,11 @@ class Op:
 
 
 # By identity, because hashing an op runs Python. An `Op` keeps its function alive.
-OPS: dict[int, Op] = {}
-BY_INDEX: list[Op] = []
-_describing = threading.RLock()
+_ops: dict[int, Op] = {}
 
 
 def describe(func: Any) -> Op:
-    if id(func) not in OPS:
-        with _describing:
-            if id(func) not in OPS:
-                BY_INDEX.append(Op(func, _compat.kernel_of(func), len(BY_INDEX)))
-                OPS[id(func)] = BY_INDEX[-1]
-    return OPS[id(func)]
-
-
-@functools.cache
-def taking_generator(op: Op) -> Op | None:
-    """The op itself if it can be given a generator, or else its overload that can, as `rand` has one."""
-    if "generator" in op.positions:
-        return op
-    packet = op.func.overloadpacket
-    for func in (getattr(packet, name) for name in packet.overloads()):
-        arguments = _compat.schema_of(func).arguments
-        others = [(a.name, a.type) for a in arguments if not (a.name == "generator" and a.kwarg_only)]
-        is_same = others == [(a.name, a.type) for a in _compat.schema_of(op.func).arguments]
-        if is_same and len(others) < len(arguments):
-            return describe(func)
-    return None
+    return _ops.get(id(func)) or _ops.setdefault(id(func), Op(func, _compat.kernel_of(func)))
 
 
 CLONE, CAST = describe(torch.ops.aten.clone.default), describe(torch.ops.aten._to_copy.default)

@@ -79,8 +79,6 @@ class Report:
         floor_bytes: A lower bound on any budget that this step could run under.
         floor_cause: What sets that floor.
         floor_remedy: What would lower it.
-        path: `"native"` if the step repeated an earlier one in C++, `"python"` if the ledger led it, and
-            `"mixed"` if it began natively and then departed.
         modules: The bytes by module, largest first.
         memory: Pairs of seconds and bytes held, over the step.
         spans: Transfers, replays and stalls, over the step.
@@ -114,7 +112,6 @@ class Report:
     floor_bytes: int = 0
     floor_cause: str = ""
     floor_remedy: str = ""
-    path: str = "python"
     modules: tuple[ModuleBytes, ...] = dataclasses.field(default=(), repr=False)
     memory: tuple[tuple[float, int], ...] = dataclasses.field(default=(), repr=False)
     spans: tuple[Span, ...] = dataclasses.field(default=(), repr=False)
@@ -157,7 +154,6 @@ class Report:
             ("reloads", f"{self.reloads_ahead} ahead, {self.reloads_on_demand} on demand"),
             ("stalls", f"{self.stall_seconds:.3f} s"),
             ("written to disk", format_bytes(self.disk_written_bytes)),
-            ("path", self.path),
         ]
         if self.floor_bytes:
             rows += [

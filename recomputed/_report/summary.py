@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from recomputed._graph.rows import Action
-from recomputed._memory.shortage import describe_floor
+from recomputed._graph.log import Action
+from recomputed._memory.shortage import Circumstances, describe_floor
 from recomputed._plan.floor import find_floor
 from recomputed._plan.share import StateBytes
 from recomputed._report.report import ModuleBytes, Report, Span
@@ -13,10 +13,10 @@ from recomputed._step.step import Step
 
 
 def summarize(step: Step) -> Report:
-    stats, store = step.stats, step.runtime.store
-    infos = step.infos()
+    log, stats, store, limit = step.log, step.stats, step.runtime.store, step.runtime.limit
+    infos = log.infos()
     saved = [info for info in infos if info.saved_from is not None]
-    predicted_bytes = (step.native or step.advice).predicted_peak_bytes
+    predicted_bytes = step.advice.predicted_peak_bytes
     failed = step.transfers.failed_offloads
     totals: collections.Counter[Action | None] = collections.Counter()
     by_module: dict[str, collections.Counter[Action | None]] = collections.defaultdict(collections.Counter)
@@ -30,8 +30,9 @@ def summarize(step: Step) -> Report:
         ModuleBytes(name, sums[Action.KEEP], sums[Action.RECOMPUTE], sums[Action.OFFLOAD])
         for name, sums in sorted(by_module.items(), key=lambda item: -item[1].total())
     ]
-    floor = find_floor(infos, has_tier=bool(store.capacity_bytes)) if step.log.is_whole else None
-    cause, remedy = describe_floor(floor, infos, step.table) if floor else ("", "")
+    floor = find_floor(infos, has_tier=bool(store.capacity_bytes)) if log.is_whole else None
+    circumstances = Circumstances(log, limit, store, step.transfers, stats.logit_bytes)
+    cause, remedy = describe_floor(floor, infos, circumstances) if floor else ("", "")
     peak_total_bytes = step.peaks.step_bytes if step.peaks else 0
     written_bytes, pinned_bytes = store.disk_bytes_written - step.disk_bytes_before, store.pinned_bytes
     homed, state = StateBytes(), step.runtime.state
@@ -39,15 +40,16 @@ def summarize(step: Step) -> Report:
         homed = state.homed_bytes
         written_bytes += state.sent_bytes * (not store.device.is_accelerator)
         pinned_bytes += state.homes.space_bytes * store.device.is_accelerator
-    split = step.ledger.limit.census.split(peak_total_bytes, stats.peak_bytes, homed)
-    start = stats.started_at
+    split = limit.census.split(peak_total_bytes, log.peak_bytes, homed)
+    spans = [Span(kind, begin - stats.started_at, end - stats.started_at) for kind, begin, end in stats.spans]
+    spans += [Span("replay", begin, end) for begin, end in log.replay_spans]
     return Report(
         kept_bytes=totals[Action.KEEP],
         recomputed_bytes=totals[Action.RECOMPUTE],
         offloaded_bytes=totals[Action.OFFLOAD],
         shared_bytes=totals[None],
         limit_bytes=max(step.advice.limit_bytes, 0),
-        peak_activation_bytes=stats.peak_bytes,
+        peak_activation_bytes=log.peak_bytes,
         predicted_peak_bytes=predicted_bytes,
         peak_total_bytes=peak_total_bytes,
         **split._asdict(),
@@ -55,19 +57,18 @@ def summarize(step: Step) -> Report:
         offloaded_gradient_bytes=homed.gradients,
         offloaded_optimizer_bytes=homed.optimizer,
         stall_seconds=stats.seconds("stall"),
-        replay_seconds=stats.seconds("replay"),
-        replays_ahead=stats.restored["replay", True],
-        replays_on_demand=stats.restored["replay", False],
-        reloads_ahead=stats.restored["reload", True],
-        reloads_on_demand=stats.restored["reload", False],
+        replay_seconds=log.replay_seconds + stats.seconds("replay"),
+        replays_ahead=log.replays[True],
+        replays_on_demand=log.replays[False],
+        reloads_ahead=log.reloads[True],
+        reloads_on_demand=log.reloads[False],
         disk_written_bytes=written_bytes,
         pinned_bytes=pinned_bytes,
         link_bytes_per_second=store.bytes_per_second if store.capacity_bytes else 0.0,
         floor_bytes=floor.nbytes if floor else 0,
         floor_cause=cause,
         floor_remedy=remedy,
-        path=step.path,
         modules=tuple(modules),
-        memory=tuple((seconds - start, nbytes) for seconds, nbytes in stats.levels),
-        spans=tuple(Span(kind, begin - start, end - start) for kind, begin, end in stats.spans),
+        memory=tuple(log.levels),
+        spans=tuple(spans),
     )

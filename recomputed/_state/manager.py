@@ -282,8 +282,8 @@ class Manager:
     def _set_listening(self, is_listening: bool) -> None:
         if is_listening != self.is_paging:
             self._uses.set_listening(self, is_listening)
-            self.is_paging, self._pager.mover.hears_uses = is_listening, is_listening and self._uses.can_hear
-        is_announced = self._phase is Phase.IN_STEP or (self._phase is Phase.IN_BLOCK and self._uses.can_hear)
+            self.is_paging = self._pager.mover.hears_uses = is_listening
+        is_announced = self._phase in (Phase.IN_STEP, Phase.IN_BLOCK)
         self._watcher.set(is_listening and not (self.homes.copies or is_announced))
 
     def hear(self, use: Use, addresses: list[int], first_count: int) -> bool:

@@ -15,11 +15,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat.patches import Patch
-from recomputed._graph.log import ValueInfo
-from recomputed._graph.rows import Context
-from recomputed._memory.ledger import Ledger
 from recomputed._memory.packed import Followed, Packed
+from recomputed._memory.policies import POLICIES
 from recomputed._native import build, pool
+from recomputed._record.function_call import FunctionCall
 from recomputed._step import pressure
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
@@ -39,7 +38,11 @@ class Block:
         self.is_async = False
         #: Begun at the first tensor that needs a gradient, which is what names the compute device.
         self.step: Step | None = None
-        self._place = 0
+        #: Where the engine finds it.
+        self.slot = build.load().Slot()
+        #: The outermost custom Function that is being recorded.
+        self.function: FunctionCall | None = None
+        self._is_unrecorded = False
         self._scope: str | None = None
         self._scope_policy: CheckpointPolicy | None = None
         self._begun: list[Step] = []
@@ -47,14 +50,14 @@ class Block:
         self._cleanup = contextlib.ExitStack()
         self._patches = contextlib.ExitStack()
         #: Called for each value that the step holds, and has no recipe for.
-        self.on_stuck: Callable[[Block, Step, ValueInfo], None] | None = None
+        self.on_stuck: Callable[[Block, Step, Any], None] | None = None
         self._thread = threading.get_ident()
         self._has_backed_off: bool | None = None
 
     def step_for(self, tensor: torch.Tensor) -> Step | None:
         """The step, moved to the tensor's device if that is the first, or the first accelerator."""
         device = tensor.device
-        current = self.step.storages.torch_device if self.step else None
+        current = self.step.torch_device if self.step else None
         if device == current or device in self._passed_over:
             return self.step
         if current is None or current.type == "cpu":
@@ -74,22 +77,22 @@ class Block:
 
     def _adopt(self, step: Step) -> None:
         if self.step is not None:
-            self.step.leave_script("the step moved to another device")
             # `total` is the compute device's. It was not meant for the host, where the step began.
             self._cleanup.close()
             self.step.runtime.peaks.total_bytes = None
         self.step = step
         self._begun.append(step)
-        step.set_place(self._place)
+        self.slot.fill(step.native)
+        step.native.in_unrecorded_code = self._is_unrecorded
         if self.on_stuck is not None:
-            step.storages.on_stuck = functools.partial(self.on_stuck, self, step)
-            self._patches.callback(setattr, step.storages, "on_stuck", None)
+            step.native.call_when_stuck(functools.partial(self.on_stuck, self, step))
+            self._patches.callback(step.native.call_when_stuck, None)
         self.set_scope(self._scope, self._scope_policy)
-        monitor, step.peaks = step.ledger.limit.monitor, step.runtime.peaks
+        monitor, step.peaks = step.runtime.limit.monitor, step.runtime.peaks
         if step.runtime.state is not None:
             self._cleanup.callback(step.runtime.state.end_block)
-        if step.runtime.device.is_accelerator and (extension := build.load()) is not None:
-            _retry_unrecorded_ops(extension)
+        if step.runtime.device.is_accelerator:
+            _retry_unrecorded_ops()
         if monitor is not None:
             self._cleanup.enter_context(pool.asking(self._make_room))
             self._cleanup.enter_context(step.runtime.device.capped(monitor.total_bytes))
@@ -98,13 +101,13 @@ class Block:
     def _make_room(self, nbytes: int, cap_bytes: int, is_own_work: bool) -> None:
         """Another thread's allocation, such as a data loader's, is not this step's to refuse."""
         is_ours = threading.get_ident() == self._thread or _compat.get_inherited(BLOCK_KEY) is self
-        if is_ours and self.is_open and self.step is not None:
-            pressure.make_room(self.step, nbytes, cap_bytes, is_own_work=is_own_work)
+        if is_ours and self.is_open and self.step is not None and self.step.is_usable:
+            pressure.make_room(self.step.runtime, nbytes, cap_bytes, is_own_work=is_own_work)
 
     def note_out_of_memory(self) -> None:
         """An op that could not be tried again has run out of memory."""
         if self.step is not None and self._has_backed_off is None:
-            self._has_backed_off = pressure.back_off(self.step, Ledger.shrink)
+            self._has_backed_off = self.step.is_valid and pressure.back_off(self.step.runtime, pressure.shrink)
 
     def set_scope(self, scope: str | None, policy: CheckpointPolicy | None = None) -> None:
         """Name the values made from now on, for profiler labels and for a prefetch of just those.
@@ -113,40 +116,38 @@ class Block:
         """
         self._scope, self._scope_policy = scope, policy
         if self.step is not None:
-            self.step.storages.scope, self.step.scope_policy = scope, policy
-            if scope is not None:
-                self.step.leave_script("the step is a pipeline's")
+            self.step.native.set_scope(scope, POLICIES.index(policy))
 
     @contextlib.contextmanager
-    def at(self, place: int) -> Iterator[None]:
-        """`place` is the bit of `Context` that says where the ops in the meantime stand."""
-        before = self._place if self.step is None else self.step.storages.place
+    def unrecorded(self) -> Iterator[None]:
+        """The ops in the meantime get no recipes."""
+        before = self._is_unrecorded
         try:
-            self._set_place(place)
+            self._set_unrecorded(True)
             yield
         finally:
-            self._set_place(before)
+            self._set_unrecorded(before)
 
-    def _set_place(self, place: int) -> None:
-        self._place = place & Context.IN_UNRECORDED_CODE
+    def _set_unrecorded(self, is_unrecorded: bool) -> None:
+        self._is_unrecorded = is_unrecorded
         if self.step is not None:
-            self.step.set_place(place)
+            self.step.native.in_unrecorded_code = is_unrecorded
 
     @_compat.never_compiled
     def enter_excluded(self, name: str, arguments: object, undo: contextlib.ExitStack) -> None:
         self.note_exclusion(name)
         if self.step is not None:
             leaves, _ = _compat.tree_flatten(arguments)
-            self.step.note_function([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
-        undo.enter_context(self.at(Context.IN_UNRECORDED_CODE))
+            self.step.native.disturb([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        undo.enter_context(self.unrecorded())
 
     def note_exclusion(self, name: str, reason: str | None = None) -> None:
         if self.step is not None:
-            storages, obstacle = self.step.storages, f"it calls {name}, which is excluded"
-            storages.forbid_replay(obstacle)
-            self.step.stats.obstacle = f"{name} is excluded" + (f", as {reason}" if reason else "")
-            if storages.function is not None:
-                storages.function.obstacle = obstacle
+            obstacle = f"it calls {name}, which is excluded"
+            self.step.native.forbid_replay(obstacle)
+            self.step.log.obstacle = f"{name} is excluded" + (f", as {reason}" if reason else "")
+            if self.function is not None:
+                self.function.obstacle = obstacle
 
     def at_end(self, callback: Callable[[], object]) -> None:
         self._patches.callback(callback)
@@ -156,7 +157,7 @@ class Block:
 
     def pack(self, tensor: torch.Tensor) -> Packed:
         step = self.step
-        if (step is None or tensor.device != step.storages.torch_device) and type(tensor) in _PLAIN_TYPES:
+        if (step is None or tensor.device != step.torch_device) and type(tensor) in _PLAIN_TYPES:
             step = self.step_for(tensor)
         return Followed(tensor) if step is None else step.pack(tensor)
 
@@ -177,16 +178,16 @@ class Block:
     def abandon(self) -> None:
         self.steps.listeners.cancel()
         for step in self._begun:
-            if not step.runtime.is_inherited:
-                step.runtime.activity += 1
+            if not step.engine.is_inherited:
+                step.engine.activity += 1
                 step.runtime.recover()
-                step.runtime.run(step.abandon)
+                step.abandon()
 
     def _explain(self, error: BaseException) -> None:
         if is_out_of_memory(error) and self.step is not None:
             self.note_out_of_memory()
-            if self.step.ledger.limit.monitor is not None:
-                raise pressure.explain(self.step, error, has_backed_off=bool(self._has_backed_off)) from error
+            if self.step.runtime.limit.monitor is not None:
+                raise pressure.explain(self.step.runtime, error, has_backed_off=bool(self._has_backed_off)) from error
         if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "
@@ -195,8 +196,8 @@ class Block:
 
 
 @functools.cache
-def _retry_unrecorded_ops(extension: Any) -> None:
-    extension.retry_ops(_make_room_for_op)
+def _retry_unrecorded_ops() -> None:
+    build.load().retry_ops(_make_room_for_op)
 
 
 @_compat.never_compiled
@@ -205,4 +206,5 @@ def _make_room_for_op(name: str, overload: str, error: BaseException) -> bool:
     block: Block | None = _compat.get_inherited(BLOCK_KEY)
     if block is None or block.step is None or not pressure.can_be_tried_again(name, overload, error):
         return False
-    return not block.step.runtime.is_working and pressure.back_off(block.step, Ledger.relieve)
+    step = block.step
+    return step.is_valid and not step.engine.is_working and pressure.back_off(step.runtime, pressure.relieve)

@@ -6,10 +6,11 @@ import contextlib
 from typing import Any
 
 from recomputed import _compat
-from recomputed._graph.rows import Context
 from recomputed._record.function_call import FunctionCall
+from recomputed._record.pointers import watching_pointers
 from recomputed._step import exclusions
 from recomputed._step.block import Block
+from recomputed._step.step import Step
 
 
 class RunningFunction:
@@ -32,38 +33,39 @@ class RunningFunction:
         step = self._step = block.step
         if step is None:
             return
-        code = step.storages.codes.get(
-            function, "a compiled graph" if call.is_compiled else function.__name__
-        )
+        native, runtime = step.native, step.runtime
+        code = runtime.codes.get(function, "a compiled graph" if call.is_compiled else function.__name__)
         if code.exclusion or issubclass(function, tuple(exclusions.functions)):
             block.note_exclusion(code.name, code.exclusion)
-        elif step.storages.function is not None:
+        elif native.in_function:
             return
-        elif is_recorded and not step.storages.place:
+        elif is_recorded and native.in_ordinary_code:
             if call.is_compiled:
                 code.has_kernels = code.is_compiled = True
-            call.prepare(step.table.device, step.storages.codes, code)
-            self._undo.callback(step.end_function, call)
+            call.prepare(runtime.device, code)
+            self._undo.callback(_forget, step, call)
             is_trusted = _compat.is_torchs_own(function) and not code.has_kernels
-            step.enter_function(call, is_trusted=is_trusted)
-            if call.probe is not None:  # The step is on the Python path.
-                if not is_trusted and step.storages.codes.is_due_for_examination(code):
-                    call.examine()
-                    if not code.has_kernels:
-                        self._undo.enter_context(call.probe.watching_pointers())
-                if step.advice.timing:
-                    call.stopwatch = step.table.device.start_stopwatch()
+            call.probe = native.enter_function(call, call.tensors, is_trusted)
+            block.function = call
+            self._undo.callback(setattr, block, "function", None)
+            if not is_trusted and runtime.codes.is_due_for_examination(code):
+                call.examine()
+                if not code.has_kernels:
+                    self._undo.enter_context(watching_pointers(call.probe))
+            if step.advice.is_timing:
+                call.stopwatch = runtime.device.start_stopwatch()
             return
-        step.note_function(call.tensors)
-        self._undo.enter_context(block.at(Context.IN_UNRECORDED_CODE))
+        # Its kernels may write what it gets.
+        native.disturb(call.tensors)
+        self._undo.enter_context(block.unrecorded())
 
     @_compat.never_compiled
     def leave(self, result: Any) -> None:
         step, call = self._step, self._call
-        if step is not None and step.storages.function is call:
+        if step is not None and call.probe is not None:
             with _compat.no_function_modes():
                 call.end_forward(result)
-                step.leave_function(call)
+                step.native.leave_function(call.all_tensors, [*call.operands, *call.others], len(call.operands))
 
     @_compat.never_compiled
     def close(self) -> None:
@@ -71,3 +73,9 @@ class RunningFunction:
             self._undo.close()
         finally:
             self._call.close()
+
+
+def _forget(step: Step, call: FunctionCall) -> None:
+    if step.native.forget_function() and step.is_usable:
+        # It has raised, and may have written its arguments half way.
+        step.native.disturb(call.tensors)

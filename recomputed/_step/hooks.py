@@ -19,39 +19,37 @@ import torch
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat import patches
-from recomputed._memory.packed import (
-    Flipped,
-    Followed,
-    Hooked,
-    Packed,
-    borrow,
-    is_borrowed,
-    unpack,
-)
+from recomputed._memory.packed import Flipped, Followed, Hooked, Packed, borrow
+from recomputed._native import build
 from recomputed._record.announcements import announced, announcing_saves, take_announcement
-from recomputed._record.ops import OPS, Op, describe
-from recomputed._record.recipe import tensors_in
+from recomputed._record.ops import Op, describe
+from recomputed._record.traits import tensors_in
 from recomputed._step import exclusions
 from recomputed._step.block import BLOCK_KEY, Block
 from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
 from recomputed._step.functions import RunningFunction
 from recomputed._step.identity import Constant, FunctionInput
-from recomputed._step.native_run import NativeRun, intercept_known_ops
-from recomputed._step.step import Phase, Step, keep
-
-_NO_KWARGS: dict[str, Any] = {}
+from recomputed._step.step import keep
 
 
 class ThreadHooks(_compat.DispatchMode):
+    """The engine takes nearly every op and saved tensor before it gets here (`_native/engine/intercept.h`)."""
+
     feeds_ledger = True
+    keep = staticmethod(_compat.never_compiled(keep))
 
     def __init__(self) -> None:
         super().__init__()
         #: By the task that opened each, or `None` outside any loop.
         self.blocks: dict[object, Block] = {}
         self._outer_hooks = _compat.saved_tensor_hooks()
-        self._attached: NativeRun | None = None
-        self._is_redispatching = False
+        self._extension = build.load()
+        self._router = self._extension.Router(self, announced)
+        self._resent: Op | None = None
+
+    def set_blocks(self, blocks: dict[object, Block]) -> None:
+        self.blocks = blocks
+        self._router.send_all_to(blocks[None].slot if None in blocks else None)
 
     def current_block(self) -> Block | None:
         blocks = self.blocks
@@ -59,89 +57,74 @@ class ThreadHooks(_compat.DispatchMode):
         return blocks.get(task) or blocks.get(None) or (None if task else _compat.get_inherited(BLOCK_KEY))
 
     @_compat.never_compiled
+    def current_slot(self) -> object:
+        block = self.current_block()
+        return block and block.slot
+
+    @_compat.never_compiled
+    def begin_step(self, tensor: torch.Tensor) -> None:
+        block = self.blocks.get(None) or self.current_block()
+        if block is not None and _compat.is_ordinary(tensor):
+            block.step_for(tensor)
+
+    @_compat.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        op = OPS.get(id(func)) or describe(func)
-        kwargs = kwargs or _NO_KWARGS
+        op, kwargs = describe(_compat.as_now_defined(func)), kwargs or {}
         if types and isinstance(func, _compat.OpOverload) and any(map(_dispatches, types)):
             # The subclass turns this into ops on ordinary tensors, and those come back here.
             # Fake tensors, with which DTensor works out shapes, leave that to a mode beneath this one.
             return func(*args, **kwargs) if _compat.is_tracing() else NotImplemented
-        if op.is_view and _compat.forward_ad_enabled():
-            return op.call(*args, **kwargs)
+        if op.names and not op.wraps_memory and op is not self._resent and self._extension.intercept(op):
+            return self._resend(op, args, kwargs)
         block = self.blocks.get(None) or self.current_block()
-        if block is None:
-            return op.call(*args, **kwargs)
-        if op.wraps_memory and _compat.forward_ad_enabled() and not args[0].untyped_storage().resizable():
-            borrow(args[0].untyped_storage())
-        step = block.step
-        if step is None and torch.is_grad_enabled():
-            for tensor in tensors_in(args):
-                if tensor.requires_grad and _compat.is_ordinary(tensor):
-                    step = block.step_for(tensor)
-                    break
-        if step is None or op.wraps_memory:
-            return op.call(*args, **kwargs)
-        # In a Function, a view may be the only sign that a kernel is about to get the tensor.
-        if op.is_view and (not step.storages.place or torch.is_inference_mode_enabled()):
-            return op.call(*args, **kwargs)
-        if step.phase is Phase.NATIVE:
-            if not self._is_redispatching and isinstance(func, _compat.OpOverload):
-                return self._redispatch(step, op, args, kwargs)
-            step.hand_over()
-        return step.recorder.run(op, args, kwargs)
+        if block is not None and op.wraps_memory:
+            if _compat.forward_ad_enabled() and not args[0].untyped_storage().resizable():
+                borrow(args[0].untyped_storage())
+        elif block is not None and block.step is not None and not op.is_view:
+            # The engine cannot follow it, as with a higher-order op. It may write any argument.
+            block.step.native.disturb(tensors_in((*args, *kwargs.values())))
+        return op.call(*args, **kwargs)
 
-    def _redispatch(self, step: Step, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Send an op round again, for the native path: a step's first, or one of a block that a task owns."""
-        assert step.native is not None
-        modes, extension = _compat.dispatch_modes(), step.native.extension
-        intercept_known_ops(extension)
+    def _resend(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An op comes here the first time that the process runs it in a block."""
+        modes, before = _compat.dispatch_modes(), self._resent
         try:
-            self._is_redispatching, self._attached = True, step.native
-            extension.attach(self, step.native.run)
+            self._resent = op
             _compat.set_dispatch_modes([*modes, self])
             return op.call(*args, **kwargs)
         finally:
-            self._is_redispatching = False
+            self._resent = before
             _compat.set_dispatch_modes(modes)
-            if list(self.blocks) != [None]:
-                self.detach()
 
-    def detach(self) -> None:
-        """Have every op come here first, which alone can tell whose it is."""
-        if self._attached is not None:
-            self._attached.extension.attach(None, None)
-            self._attached = None
-
-    @_compat.not_users_hook
     @_compat.never_compiled
-    def pack(self, tensor: torch.Tensor) -> Packed:
+    def pack_in_python(self, tensor: torch.Tensor) -> Packed:
         block = self.blocks.get(None) or self.current_block()
         if block is None:
             if self._outer_hooks is not None:
                 return Hooked(tensor, self._outer_hooks)
             return Followed(tensor) if tensor.requires_grad else Constant(tensor, Followed(tensor))
         is_function_input = take_announcement(tensor) if announced.tensors else None
-        native = self._attached
-        packed: Any = native and not is_borrowed(tensor) and native.extension.pack(block.step, tensor)
-        if packed is True:
-            packed = keep(tensor)
-        elif not packed:
-            packed = block.pack(tensor)
-            if (
-                type(packed) is Followed
-                and type(tensor) is torch.Tensor
-                and (tensor.is_conj() or tensor.is_neg())
-            ):
-                packed = Flipped(tensor, block.pack)
+        packed = block.pack(tensor)
+        if type(packed) is Followed and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):
+            packed = Flipped(tensor, block.pack)
         if not tensor.requires_grad:
             return Constant(tensor, packed)
         return FunctionInput(tensor, packed) if is_function_input else packed
 
+    def owns(self, hooks: _compat.Hooks | None) -> bool:
+        return hooks is not None and getattr(hooks[0], "__self__", None) is self
+
+    def _push_saved_tensor_hooks(self) -> None:
+        pack = _compat.not_users_hook(functools.partial(self._extension.pack, self))
+        # Like a bound method, so that a region can tell whose hooks it is under.
+        vars(pack)["__self__"] = self
+        _compat.push_saved_tensor_hooks(pack, self._extension.unpack)
+
     def install(self) -> None:
         try:
-            _compat.push_saved_tensor_hooks(self.pack, unpack)
+            self._push_saved_tensor_hooks()
         except RuntimeError as error:
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, so it cannot be entered inside "
@@ -155,7 +138,7 @@ class ThreadHooks(_compat.DispatchMode):
     def paused(self, *, keeps_packing: bool) -> Iterator[None]:
         """For a backward. The engine copies the saved-tensor hooks for each node, with a dozen GIL takes."""
         modes, top = _compat.dispatch_modes(), _compat.saved_tensor_hooks()
-        pops = not keeps_packing and self._outer_hooks is None and top is not None and top[0] == self.pack
+        pops = not keeps_packing and self._outer_hooks is None and self.owns(top)
         try:
             _compat.set_dispatch_modes([mode for mode in modes if mode is not self])
             if pops:
@@ -163,7 +146,7 @@ class ThreadHooks(_compat.DispatchMode):
             yield
         finally:
             if pops and _compat.saved_tensor_hooks() is None:
-                _compat.push_saved_tensor_hooks(self.pack, unpack)
+                self._push_saved_tensor_hooks()
             _compat.set_dispatch_modes(modes)
 
     def remove(self) -> None:
@@ -172,7 +155,7 @@ class ThreadHooks(_compat.DispatchMode):
         above = []
         while (hooks := _compat.saved_tensor_hooks()) is not None:
             _compat.pop_saved_tensor_hooks()
-            if hooks[0] == self.pack:
+            if self.owns(hooks):
                 break
             above.append(hooks)
         for hooks in reversed(above):
@@ -207,8 +190,7 @@ def open_block(block: Block) -> None:
         for patch in _PATCHES:
             patch.acquire(hooks)
         hooks.install()
-    hooks.detach()
-    hooks.blocks[_current_task()] = block
+    hooks.set_blocks({**hooks.blocks, _current_task(): block})
     for module in exclusions.modules:
         block.until_end(
             patches.around_module_call(module, functools.partial(_around_excluded, type(module).__name__))
@@ -218,8 +200,7 @@ def open_block(block: Block) -> None:
 def close_block(block: Block) -> None:
     hooks = _local.hooks
     if hooks is not None:
-        hooks.detach()
-        hooks.blocks = {owner: other for owner, other in hooks.blocks.items() if other is not block}
+        hooks.set_blocks({owner: other for owner, other in hooks.blocks.items() if other is not block})
         if not hooks.blocks:
             hooks.remove()
             for patch in _PATCHES:
@@ -245,8 +226,8 @@ def before_backward() -> Block | None:
     block = current_block()
     step = block.step if block else None
     if step is not None and step.is_valid:
-        step.runtime.activity += 1
-        step.end_forward()
+        step.engine.activity += 1
+        step.native.before_backward()
     return block
 
 
@@ -308,11 +289,11 @@ def _around_cross_entropy(whole: Callable[..., torch.Tensor], /, *args: Any, **k
     block = None if torch.compiler.is_compiling() else recorded_block()
     step, hooks, top = block and block.step, _local.hooks, _compat.saved_tensor_hooks()
     # Inside a region or a checkpoint, a replay would have to make the same choice.
-    if step and hooks and top and top[0] == hooks.pack and len(args) == 6 and torch.is_grad_enabled():
+    if step and hooks and hooks.owns(top) and len(args) == 6 and torch.is_grad_enabled():
         logits, target, weight, reduction, ignore_index, label_smoothing = args
         if can_be_chunked(logits, target, weight, label_smoothing) and step.lacks_room_for_loss(logits):
             unrecorded = functools.partial(hooks.paused, keeps_packing=True)
-            step.ledger.limit.outlook.overwritten_bytes = logits.nbytes
+            step.runtime.limit.outlook.overwritten_bytes = logits.nbytes
             with inheriting(BLOCK_KEY, block):  # So that its ops are tried again, as those of backward are.
                 return chunked_cross_entropy(logits, target, weight, reduction, ignore_index, unrecorded)
     return whole(*args, **kwargs)
@@ -329,7 +310,7 @@ _PATCHES = (
 def _leave_blocks_in_child() -> None:
     if _local.hooks is not None:
         # The fork may have come from inside an op, so the hooks stay, and pass everything through.
-        _local.hooks.blocks = {}
+        _local.hooks.set_blocks({})
         _compat.set_inherited(BLOCK_KEY, None)
 
 

@@ -1,19 +1,13 @@
-"""What a scheduler keeps for one device from step to step, and the lock that guards it.
-
-The training thread, autograd's threads and the worker all reach the ledger through `run`. Finalizers use
-`run_soon`: they fire at any allocation, also in the middle of the ledger's own work, so they never block.
-"""
+"""What a scheduler keeps for one device from step to step: the engine, and all that serves it."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import os
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from offload import Device, Store, directory
 from offload.cpu import CpuDevice
@@ -29,64 +23,67 @@ from recomputed._budget.peak import PeakWatch
 from recomputed._budget.sizes import resolve
 from recomputed._budget.state import FixedState
 from recomputed._graph.log import Log
-from recomputed._memory import invariants
-from recomputed._memory.ledger import TRANSFER_SECONDS, Ledger
-from recomputed._memory.table import Table
-from recomputed._memory.verify import Verifier
-from recomputed._native import pool
+from recomputed._graph.opaque import OpaqueCodes
+from recomputed._memory.shortage import Circumstances
+from recomputed._memory.stats import Stats
+from recomputed._memory.streams import Streams
+from recomputed._memory.transfers import Transfers, link_of
+from recomputed._native import build, pool
 from recomputed._native.uses import memory_swap
+from recomputed._plan.advice import Advice
 from recomputed._plan.learner import Learner
-from recomputed._plan.trace import Link
+from recomputed._record.ops import CAST, CLONE
 from recomputed._state.inventory import Managed
 from recomputed._state.manager import Manager
+from recomputed._step.host import Host
 from recomputed._step.listeners import Listeners
-
-_T = TypeVar("_T")
 
 # Pinned memory cannot be swapped out, and data loaders need RAM too.
 _DEFAULT_HOST = "50%"
 
 
 class Runtime:
+    #: Whether the engine counts its table again after each backward. That is slow, so only tests set it.
+    checks_invariants = False
+
+    # The latest step's.
+    log: Log
+    advice: Advice
+    stats: Stats
+    transfers: Transfers
+
     def __init__(self, device: Device, budget: MemoryBudget, listeners: Listeners, side_stream: bool) -> None:
-        self.device = device
-        self.listeners = listeners
+        self.device, self.listeners, self._budget = device, listeners, budget
+        self._extension = extension = build.load()
+        limits = extension.Limits()
+        self.limit = Limit(device, budget, limits)
         self.store = _open_store(device, budget)
-        self.learner = Learner(device.with_launch)
-        #: Rises whenever the program comes back, which tells background work to stop.
-        self.activity = 0
+        self.streams, self.codes, self.learner = Streams(device), OpaqueCodes(), Learner(device.with_launch)
+        keys = [key_set.raw_repr() for key_set in (_compat.ODD_KEYS, *_compat.UNOBSERVED_KEYS)]
+        #: See `_native/engine/engine.h`.
+        self.engine: Any = extension.Engine(Host(self), limits, keys)
         self.current_step: Callable[[], Any] = lambda: None
         self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
         # Its blocks are freed while the program's stream may still be reading them.
         self.may_use_side_stream = side_stream and device.is_accelerator and device.keeps_freed_blocks()
         self.state: Manager | None = None
-        self._budget, self._limit = budget, Limit(device, budget)
-        self._verifier = Verifier(device)
-        self.ledger = self._new_ledger()
-        self.lock = threading.RLock()
-        self._depth = 0
-        # Making one costs more than entering it, and the lock keeps this one to a thread at a time.
-        self._unobserved = _compat.unobserved()
-        self._deferred: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
-        self.is_interrupted = False
         #: Whether there has been a step, and the latest has not ended in an exception.
         self.has_succeeded = False
-        #: Whether this is a forked child's copy, whose lock and threads belong to the parent.
-        self.is_inherited = False
-        self._warned = self.has_warned_of_thrashing = False
+        #: The tick and the bytes in use, when the latest step last closed the gaps in the device's memory.
+        self.compacted_at: tuple[int, int] | None = None
+        self._has_warned_of_tiers = self.has_warned_of_thrashing = False
+        #: A pattern's, and the engine's copy of them.
+        self._expectations: tuple[object, object] = None, None
         self._peaks: PeakWatch | None = None
         _runtimes.add(self)
 
     @property
     def peaks(self) -> PeakWatch:
-        self._peaks = self._peaks or PeakWatch(self.device, self._limit.census)
+        self._peaks = self._peaks or PeakWatch(self.device, self.limit.census)
         return self._peaks
 
-    @property
-    def is_working(self) -> bool:
-        """Whether the calling thread is inside `run`."""
-        with self.lock:
-            return self._depth > 0
+    def circumstances(self) -> Circumstances:
+        return Circumstances(self.log, self.limit, self.store, self.transfers, self.stats.logit_bytes)
 
     def start_managing(self, managed: Managed) -> Manager:
         device, swap = self.device, memory_swap()
@@ -95,188 +92,114 @@ class Runtime:
         else:
             assert isinstance(device, CpuDevice)
             homes = MappedHomes(device, self.store, swap, pool.mapper(), self._budget.disk_dir)
-        assert self._limit.monitor is not None
-        self.state = Manager(managed, device, homes, self._limit)
-        self._limit.monitor.movable, self.peaks.is_managed = self.state.sharing, True
+        assert self.limit.monitor is not None
+        self.state = Manager(managed, device, homes, self.limit)
+        self.limit.monitor.movable, self.peaks.is_managed = self.state.sharing, True
         return self.state
 
     def stop_managing(self, *, brings_back: bool = True) -> None:
         state, self.state = self.state, None
-        if state is not None and self._limit.monitor is not None:
-            self._limit.monitor.movable = FixedState()
-            self._limit.share_with_state(None)
+        if state is not None and self.limit.monitor is not None:
+            self.limit.monitor.movable = FixedState()
+            self.limit.share_with_state(None)
             state.close(brings_back=brings_back)
 
-    def _new_ledger(self) -> Ledger:
-        table = Table(self.device, self.store, side_stream=self.may_use_side_stream)
-        return Ledger(table, self._limit, self._verifier)
-
-    def begin_step(self, log: Log) -> None:
-        self.activity += 1
+    def begin_step(self, step: object, *, has_policy: bool) -> Any:
+        """Return the engine's side of `step`."""
+        self.engine.activity += 1
         self.recover()
-        self.run(self._begin_step, log)
+        return self.engine.run(self._begin_step, step, has_policy)
 
-    def _begin_step(self, log: Log) -> None:
-        limit, table, state = self._limit, self.ledger.table, self.state
+    def _begin_step(self, step: object, has_policy: bool) -> Any:
         had_failed = self.store.failure is not None
         self.store.retry_failed_tiers()
         self.store.release_unused_memory()
         if had_failed and self.store.failure is None:
-            # The next failure is news again.
-            self._warned = self.ledger.tier_fell_short = False
-        if self._verifier.codes.has_changed:
-            self.learner.forget_scripts()
+            self._has_warned_of_tiers = False  # The next failure is news again.
+        self.codes.begin_step()
+        self.advice, self.compacted_at = self._advise(), None
+        self.stats = Stats(self.device)
+        self.transfers = Transfers(self.store, self.streams, self.stats, self.limit.aim_bytes)
+        self.engine.has_side_stream = self.may_use_side_stream and self._wants_side_stream()
+        rows = self.advice.pattern and self.advice.pattern.expectations
+        if rows is not self._expectations[0]:
+            self._expectations = rows, None if rows is None else self._extension.Expectations(rows)
+        native = self._extension.Step(
+            step, self.engine, self.transfers, self.advice, self._expectations[1], CLONE, CAST, has_policy
+        )
+        self.log = native.log
+        return native
+
+    def _advise(self) -> Advice:
+        limit, state, link = self.limit, self.state, link_of(self.store)
         if state is not None:
             state.begin_block()
-        link = link_of(self.store)
         least = functools.partial(self.learner.least_bytes, link is not None) if self.has_succeeded else None
-        limit.begin_step(table.measured_bytes, least, was_short=table.stats.evicted)
+        was_short = hasattr(self, "log") and self.log.has_evicted
+        limit.begin_step(self.engine.measured_bytes, least, was_short=was_short)
         self.has_succeeded = True
         if state is not None and limit.monitor is not None:
             target_bytes, rate = limit.monitor.target_bytes, self.store.bytes_per_second
             share_bytes, link = state.sharing.plan(self.learner.expected, link, target_bytes, rate)
             limit.share_with_state(share_bytes)
-        advice = self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link)
-        self.ledger.begin_step(log, advice)
-        if self.may_use_side_stream:
-            is_wanted = advice.pattern is None or advice.pattern.side_stream.wants_it()
-            headroom = limit.monitor and limit.monitor.headroom
-            # Each move of a weight would join the two streams. And its pool may be what fills the cache.
-            is_in_the_way = (state and state.is_paging) or (headroom and headroom.is_tight)
-            table.streams.has_side = is_wanted and not is_in_the_way
+        return self.learner.advise(limit.aim_bytes, drifts=limit.drifts, link=link)
 
-    def run(self, work: Callable[..., _T], *args: Any) -> _T:
-        with self.lock:
-            if self.is_interrupted:
-                self.listeners.raise_failure()
-                raise RuntimeError(
-                    "This step was interrupted while the scheduler was moving its tensors. "
-                    "Leave the `with` block, and run the step again."
-                )
-            table = self.ledger.table
-            if table.stats.events is None and self.listeners.hooks:
-                table.stats.events = []
-            try:
-                self._depth += 1
-                with self._unobserved if self._depth == 1 else _compat.unobserved():
-                    if self._deferred and self._depth == 1:
-                        self._run_deferred()
-                    result = work(*args)
-            except Exception:
-                table.log.close("the step has raised")
-                raise
-            except BaseException:
-                # Ctrl-C can land between any two lines, so the counts can no longer be trusted.
-                self.is_interrupted = True
-                raise
-            finally:
-                self._depth -= 1
-            if self._depth:
-                return result
-            events = table.stats.events
-            if events:
-                table.stats.events = []
-        if self._deferred:
-            self._try_deferred()
-        if (table.transfers.fault or self.ledger.tier_fell_short) and not self._warned:
-            self._warn_about_tiers()
-        if events:
-            for event in events:
-                self.listeners.emit(event)
-        return result
+    def _wants_side_stream(self) -> bool:
+        pattern, headroom = self.advice.pattern, self.limit.monitor and self.limit.monitor.headroom
+        # Each move of a weight would join the two streams. And its pool may be what fills the cache.
+        is_in_the_way = (self.state and self.state.is_paging) or (headroom and headroom.is_tight)
+        return (pattern is None or pattern.side_stream.wants_it()) and not is_in_the_way
+
+    def recover(self) -> None:
+        """After an interruption, start afresh. Graphs that relied on what the engine had raise."""
+        if self.engine.is_interrupted:
+            self.engine.recover()
 
     def check_invariants(self) -> None:
-        with self.lock:
-            if not (self._depth or self._deferred or self.is_interrupted):
-                saved = [each.value for step in self.steps if step.is_valid for each in step.saved_storages]
-                invariants.check(self.ledger.table, saved)
+        if self.checks_invariants:
+            self.engine.check_invariants([step.native for step in self.steps])
 
-    def inspect(self, read: Callable[[Any], _T], argument: Any) -> _T:
-        with self.lock:
-            return read(argument)
-
-    def when_freed(self, work: Callable[[Any], None], argument: Any) -> object:
-        """An object whose end calls `run_soon`.
+    def when_freed(self, work: Callable[[], None]) -> object:
+        """An object whose end has the engine call `work`, as soon as that is safe.
 
         Ctrl-C during a kernel of backward is raised in the next Python code to run, which is this finalizer.
         In a `__del__` that would be before the first line, and Python would print it and go on. A generator
         is resumed inside its `try`.
         """
-        finalizer = self._finalize(work, argument)
+        finalizer = self._finalize(work)
         next(finalizer)
         return finalizer
 
-    def _finalize(self, work: Callable[[Any], None], argument: Any) -> Iterator[None]:
+    def _finalize(self, work: Callable[[], None]) -> Iterator[None]:
         try:
             try:
                 yield
             except GeneratorExit:
-                self.run_soon(work, argument)
+                self.engine.run_soon(work)
         except BaseException as error:
-            self.is_interrupted = True
+            self.engine.is_interrupted = True
             self.listeners.fail(error)
 
-    @_compat.never_compiled
-    def run_soon(self, work: Callable[[Any], None], argument: Any) -> None:
-        if not self.is_inherited:
-            self._deferred.append((work, argument))
-            try:
-                self._try_deferred()
-            except BaseException as error:  # Python would print it and go on.
-                self.is_interrupted = True
-                self.listeners.fail(error)
-
-    def _try_deferred(self) -> None:
-        if self.lock.acquire(blocking=False):
-            try:
-                if not (self._depth or self.is_interrupted):
-                    self._depth = 1
-                    try:
-                        self._run_deferred()
-                    finally:
-                        self._depth = 0
-            finally:
-                self.lock.release()
-
-    def _run_deferred(self) -> None:
-        while self._deferred:
-            work, argument = self._deferred.popleft()
-            work(argument)
-
-    def recover(self) -> None:
-        """After an interruption, start a new ledger. Graphs that relied on the old one raise."""
-        if self.is_interrupted:
-            with self.lock:
-                self._deferred.clear()
-                old, self.ledger = self.ledger, self._new_ledger()
-                old.table.clear()
-                self.is_interrupted, self._depth = False, 0
-
-    def _warn_about_tiers(self) -> None:
-        self._warned = True
-        cause = self.ledger.table.transfers.fault or self.store.failure or "the tiers are full"
-        warnings.warn(
-            f"Offloading has stopped short: {cause.rstrip('.')}. The step goes on by recomputing or "
-            "keeping, which may be slower. Check the budget's host, disk and disk_dir.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    def warn_if_tiers_fell_short(self) -> None:
+        transfers = self.transfers
+        if (transfers.fault or transfers.fell_short) and not self._has_warned_of_tiers:
+            self._has_warned_of_tiers = True
+            cause = transfers.failure or "the tiers are full"
+            warnings.warn(
+                f"Offloading has stopped short: {cause.rstrip('.')}. The step goes on by recomputing or "
+                "keeping, which may be slower. Check the budget's host, disk and disk_dir.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def close(self) -> None:
-        self.activity += 1
+        self.engine.activity += 1
         self.stop_managing()
         if self._peaks is not None:
             self._peaks.close()
-        if not self.is_inherited:
-            with self.lock:
-                self.store.close()
-                self.ledger.table.streams.close()
-
-
-def link_of(store: Store) -> Link | None:
-    if not store.capacity_bytes:
-        return None
-    return Link(store.bytes_per_second, store.capacity_bytes, store.busy_seconds_per_byte, TRANSFER_SECONDS)
+        if not self.engine.is_inherited:
+            self.engine.inspect(self.store.close)
+            self.streams.close()
 
 
 def _open_store(device: Device, budget: MemoryBudget) -> Store:
@@ -297,9 +220,7 @@ _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 def _disown_in_child() -> None:
     for runtime in _runtimes:
-        runtime.is_inherited = True
-        if (step := runtime.current_step()) is not None and step.native is not None:
-            step.native.run.stop()
+        runtime.engine.is_inherited = True
 
 
 if hasattr(os, "register_at_fork"):

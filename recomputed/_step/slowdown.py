@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import TYPE_CHECKING
 
 from recomputed._budget.sizes import format_bytes
@@ -21,26 +20,24 @@ _NOTABLE_OPS, _NOTABLE_BYTES = 5000, 1 << 30
 
 
 def warn_if_thrashing(step: Step) -> bool:
-    """Return whether it has warned. A native step only repeats the replays of one that was looked at."""
-    stats, limit = step.stats, step.ledger.limit
-    is_notable = stats.replayed_ops >= _NOTABLE_OPS or stats.replayed_bytes >= _NOTABLE_BYTES
-    if not (is_notable and step.log.is_whole):
+    """Return whether it has warned."""
+    log, limit = step.log, step.runtime.limit
+    is_notable = log.replayed_ops >= _NOTABLE_OPS or log.replayed_bytes >= _NOTABLE_BYTES
+    if not (is_notable and log.is_whole and log.replayed_bytes >= _THRASHING_FORWARDS * log.made_bytes):
         return False
-    infos = step.infos()
-    if stats.replayed_bytes < _THRASHING_FORWARDS * sum(info.nbytes for info in infos):
-        return False
+    infos = log.infos()
     # A plan replays each op once at most.
-    calm_bytes = make_plan(make_trace(infos, stats.clock), 0).peak_bytes
+    calm_bytes = make_plan(make_trace(infos, log.clock), 0).peak_bytes
     remedies = []
-    if calm_bytes > limit.activation_bytes - stats.reserved_bytes:
-        remedies.append(f"activations={format_bytes(calm_bytes + stats.reserved_bytes)}")
+    if calm_bytes > limit.activation_bytes - log.reserved_bytes:
+        remedies.append(f"activations={format_bytes(calm_bytes + log.reserved_bytes)}")
     if (
         limit.monitor is not None
         and (total := limit.monitor.total_for(calm_bytes)) > limit.monitor.total_bytes
     ):
         remedies.append(f"total={format_bytes(total)}")
     if remedies:
-        lost_seconds, seconds = stats.seconds("replay"), time.perf_counter() - stats.started_at
+        lost_seconds, seconds = log.replay_seconds + step.stats.seconds("replay"), log.age_seconds
         ratio = seconds / max(seconds - lost_seconds, seconds / 1000)
         warn_at_caller(
             f"The budget slows this step about {ratio:.1f} times: the same ops are replayed again and again, "

@@ -13,25 +13,21 @@ import offload
 from offload.devices import initialized_devices
 from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.limit import UNLIMITED
+from recomputed._memory.policies import Policy
 from recomputed._native.pool import with_pool
 from recomputed._step.listeners import Listeners
 from recomputed._step.managing import Managing
 from recomputed._step.runtime import Runtime
-from recomputed._step.saved import Policy
 from recomputed._step.step import Step
 
 
 class Steps:
-    def __init__(
-        self, budget: MemoryBudget, policy: Policy | None, *, side_stream: bool, lookahead: int = 128
-    ) -> None:
-        """`lookahead` is how many entries of the queue an unpack looks at."""
+    def __init__(self, budget: MemoryBudget, policy: Policy | None, *, side_stream: bool) -> None:
         self.listeners = Listeners()
         self.last: Step | None = None
         self._budget = budget
         self._policy = policy
         self._side_stream = side_stream
-        self._lookahead = lookahead
         #: By device, and by whether `total` binds there.
         self._latest: dict[tuple[offload.Device, bool], Step] = {}
         self._runtimes: dict[tuple[offload.Device, bool], Runtime] = {}
@@ -62,7 +58,7 @@ class Steps:
     def _runtime(self, device: offload.Device, budget: MemoryBudget) -> Runtime:
         key = device, budget is self._budget
         runtime = self._runtimes.get(key)
-        if runtime is None or runtime.is_inherited:
+        if runtime is None or runtime.engine.is_inherited:
             capped = device if budget.total is None else with_pool(device)
             runtime = self._runtimes[key] = Runtime(capped, budget, self.listeners, self._side_stream)
         return runtime
@@ -85,7 +81,7 @@ class Steps:
             previous.pass_on()
         runtime.recover()
         self.before_step(runtime)
-        self.last = self._latest[key] = Step(runtime, self._policy, self._lookahead)
+        self.last = self._latest[key] = Step(runtime, self._policy)
         return self.last
 
     def close(self) -> None:

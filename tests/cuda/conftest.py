@@ -3,7 +3,6 @@ import torch
 
 from offload import cuda
 from offload.rate import Rate
-from recomputed._budget.monitor import Monitor
 from tests import software_gpu
 from tests.cuda.card import start_afresh
 
@@ -19,8 +18,6 @@ def _fresh_card(device):
 @pytest.fixture
 def timeless(monkeypatch, stalls_ignored):
     """Nothing that a step decides depends on the clock, so a whole loop goes the same way each time."""
-    monkeypatch.setattr(Monitor, "seconds_to_next_look", 0)
-    monkeypatch.setattr(Monitor, "seconds_to_next_native_look", 0)
     monkeypatch.setattr(cuda._CudaStopwatch, "seconds", lambda _: None)
     monkeypatch.setattr(Rate, "add", lambda *_: None)
 

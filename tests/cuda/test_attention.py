@@ -40,7 +40,7 @@ def step_with(kernel):
 
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-def test_attention_is_recomputed(kernel, dropout, path, caplog):
+def test_attention_is_recomputed(kernel, dropout, caplog):
     def policy(saved):
         is_attention = "attention" in str(saved.op)
         return CheckpointPolicy.MUST_RECOMPUTE if is_attention else CheckpointPolicy.PREFER_SAVE
@@ -49,7 +49,7 @@ def test_attention_is_recomputed(kernel, dropout, path, caplog):
     with caplog.at_level(logging.INFO, "recomputed"), contextlib.closing(scheduler_with(policy=policy)) as it:
         report = assert_exact(model, step_with(kernel), it, STEPS)
     assert report.recomputed_bytes >= len(model) * 4 * LENGTH * WIDTH * 2
-    assert report.path == path and "other bytes" not in caplog.text
+    assert "other bytes" not in caplog.text
 
 
 def scaled_without_a_recipe(x):
@@ -59,7 +59,7 @@ def scaled_without_a_recipe(x):
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-def test_a_block_that_becomes_a_region_may_hold_attention(kernel, path, caplog):
+def test_a_block_that_becomes_a_region_may_hold_attention(kernel, caplog):
     model, step = layers(12, after=scaled_without_a_recipe), step_with(kernel)
     scheduler = scheduler_with(saved_bytes(model, step) // 2, policy=always(None))
     with caplog.at_level(logging.INFO, "recomputed"):

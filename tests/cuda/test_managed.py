@@ -62,7 +62,7 @@ def four_steps(loop):
         (18, [True] * 3, True),
     ],
 )
-def test_the_loop_is_exact_and_stays_under_total(room_mib, moved, fused, path):
+def test_the_loop_is_exact_and_stays_under_total(room_mib, moved, fused):
     _, expected = plain(four_steps, fused=fused)
     loop = loop_with(room_mib, fused=fused)
     with contextlib.closing(loop.block):
@@ -100,11 +100,11 @@ def on_a_stream_of_its_own(loop):
         pytest.param(on_a_stream_of_its_own, marks=MAY_PASS_TOTAL),
     ],
 )
-def test_an_unedited_program_gets_the_plain_results(program, path):
+def test_an_unedited_program_gets_the_plain_results(program):
     expected = plain(program)
     # A second stream has cuBLAS workspaces of its own.
     loop = loop_with(64 if program is on_a_stream_of_its_own else 24)
-    with software_gpu.lagging(100 if path == "native" else 50), contextlib.closing(loop.block):
+    with software_gpu.lagging(100), contextlib.closing(loop.block):
         assert_identical((on_host(program(loop) or ()), state_of(loop)), expected)
         assert torch.cuda.memory_allocated() <= loop.block.budget.total
 

@@ -24,13 +24,13 @@ def _on_a_slice():
 
 @pytest.mark.parametrize("host", [0, 64 * MiB])
 @pytest.mark.parametrize("roomy_steps", [0, 3])
-def test_the_scheduler_evicts_and_tries_again(roomy_steps, host, path):
+def test_the_scheduler_evicts_and_tries_again(roomy_steps, host):
     model, plain = Stack(48).cuda(), contextlib.nullcontext()
     expected = outcome(model, STEP, plain)
     needed_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     with contextlib.closing(scheduler_with(host=host)) as scheduler:
         if roomy_steps:
-            assert assert_exact(model, STEP, scheduler, roomy_steps).path == path
+            assert_exact(model, STEP, scheduler, roomy_steps)
         with room_for(needed_bytes * 2 // 3):
             with pytest.raises(RuntimeError, match="NVML_SUCCESS") as caught:
                 outcome(model, STEP, plain)

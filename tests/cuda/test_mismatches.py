@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from recomputed import CheckpointError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
 from tests.models import ConvNet, train
 from tests.software_gpu import host_waits, lagging
-from tests.support import always, assert_exact, assert_identical, recomputing
+from tests.support import always, assert_exact, assert_identical, first_drops_unchecked, recomputing
 
 WIDTH, STEPS = 32, 6
 
@@ -53,25 +52,24 @@ def written_unseen(x):
     return x
 
 
-def test_one_of_torchs_ops_raises_with_the_default_kernels_too(path):
+def test_one_of_torchs_ops_raises_with_the_default_kernels_too():
     def step(model):
         loss_of(model, written_unseen).backward()
 
     torch.use_deterministic_algorithms(False)
     model, scheduler = layers(), recomputing()
     # As if there were no room to compare a result before its first drop.
-    with mock.patch("recomputed._memory.verify._replay_matches", return_value=None):
+    with first_drops_unchecked():
         for expected in (pytest.raises(CheckpointError, match="gave other bytes"), contextlib.nullcontext()):
             with expected:
                 report = assert_exact(model, step, scheduler, STEPS)
-    assert report.path == path
 
 
-def settled(model, scheduler, path):
+def settled(model, scheduler):
     for _ in range(STEPS):
         with scheduler:
             loss_of(model).backward()
-    assert scheduler.report().path == path and scheduler.report().recomputed_bytes
+    assert scheduler.report().recomputed_bytes
 
 
 def update(weight):
@@ -96,10 +94,10 @@ def on_the_node(model):
 
 
 @pytest.mark.parametrize("add_optimizer", [after_accumulation, on_the_gradient, on_the_node])
-def test_an_optimizer_inside_backward_gets_no_wrong_gradient(add_optimizer, path):
+def test_an_optimizer_inside_backward_gets_no_wrong_gradient(add_optimizer):
     model, scheduler = layers(), recomputing()
     add_optimizer(model)
-    settled(model, scheduler, path)
+    settled(model, scheduler)
     before = [weight.detach().clone() for weight in model.parameters()]
     with pytest.raises(CheckpointError, match="gave other bytes"), scheduler:
         loss = loss_of(model)
@@ -108,9 +106,9 @@ def test_an_optimizer_inside_backward_gets_no_wrong_gradient(add_optimizer, path
     assert_identical([weight.detach() for weight in model.parameters()], before)
 
 
-def test_a_graph_that_holds_wrong_bytes_cannot_be_used_again(path):
+def test_a_graph_that_holds_wrong_bytes_cannot_be_used_again():
     model, scheduler = layers(), recomputing()
-    settled(model, scheduler, path)
+    settled(model, scheduler)
     with scheduler:
         loss = loss_of(model)
     Scale.factor = 3.0
@@ -136,12 +134,12 @@ def test_what_a_prefetch_has_replayed_is_still_checked_after_another_step_begins
 
 @pytest.mark.software_gpu
 @pytest.mark.parametrize("is_managed", [False, True])
-def test_with_no_hook_of_the_programs_the_host_waits_once(is_managed, path):
+def test_with_no_hook_of_the_programs_the_host_waits_once(is_managed):
     model, policy = layers(), always(CheckpointPolicy.PREFER_RECOMPUTE)
     with contextlib.closing(RecomputeScheduler(MemoryBudget(total="1GiB"), policy=policy)) as scheduler:
         if is_managed:
             scheduler.manage(model)
-        settled(model, scheduler, path)
+        settled(model, scheduler)
         before = host_waits()
         with lagging(), scheduler:
             loss_of(model).backward()
@@ -149,9 +147,9 @@ def test_with_no_hook_of_the_programs_the_host_waits_once(is_managed, path):
 
 
 @pytest.mark.software_gpu
-def test_convolutions_are_not_replayed_while_cudnn_tunes_them(path, monkeypatch):
+def test_convolutions_are_not_replayed_while_cudnn_tunes_them(monkeypatch):
     model, scheduler = ConvNet().cuda(), recomputing()
     untuned = assert_exact(model, train(16), scheduler, STEPS)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     tuned = assert_exact(model, train(16), scheduler, STEPS)
-    assert 0 < tuned.recomputed_bytes < untuned.recomputed_bytes and tuned.path == untuned.path == path
+    assert 0 < tuned.recomputed_bytes < untuned.recomputed_bytes

@@ -62,15 +62,15 @@ def test_torchs_own_way_to_set_the_state_changes_the_masks():
         )
 
 
-def test_a_replayed_dropout_leaves_the_masks_alone(path):
+def test_a_replayed_dropout_leaves_the_masks_alone():
     scheduler = recomputing()
     assert_identical(trained(scheduler), trained())
-    assert scheduler.report().recomputed_bytes and scheduler.report().path == path
+    assert scheduler.report().recomputed_bytes
 
 
 @pytest.mark.parametrize("is_scheduled", [False, True])
 @pytest.mark.parametrize("region", ["around_dropout", "around_rnn"])
-def test_a_region_gets_its_masks_again_and_leaves_the_next_alone(region, is_scheduled, path):
+def test_a_region_gets_its_masks_again_and_leaves_the_next_alone(region, is_scheduled):
     assert_identical(trained(recomputing() if is_scheduled else None, **{region: checkpoint}), trained())
 
 

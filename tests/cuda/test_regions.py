@@ -50,7 +50,7 @@ def test_a_selective_region_offloads_without_a_scheduler(answer):
 
 @pytest.mark.software_gpu  # The kernel is the host's, and only this card's memory is within its reach.
 @pytest.mark.usefixtures("late")
-def test_a_kernel_that_behaves_differently_later_raises_once(path):
+def test_a_kernel_that_behaves_differently_later_raises_once():
     function, shift = drifting_function()
     model = Layers(lambda model, x: function.apply(x)).cuda()
 
@@ -64,7 +64,7 @@ def test_a_kernel_that_behaves_differently_later_raises_once(path):
         return step
 
     with contextlib.closing(recomputing()) as scheduler:
-        assert assert_exact(model, drifting_by(0), scheduler, steps=5).path == path
+        assert_exact(model, drifting_by(0), scheduler, steps=5)
         with pytest.raises(CheckpointError, match=r"Tanh does not repeat itself.*never_recompute"):
             outcome(model, drifting_by(1e-3), scheduler)
         assert assert_exact(model, drifting_by(1e-3), scheduler, steps=5).kept_bytes

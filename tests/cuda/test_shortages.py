@@ -56,10 +56,10 @@ def test_an_op_that_runs_out_of_memory_is_tried_again_after_evicting(kind, lengt
             assert report.recomputed_bytes + report.offloaded_bytes > 0
 
 
-def test_a_native_step_that_runs_out_of_memory_evicts(path):
+def test_a_native_step_that_runs_out_of_memory_evicts():
     model, scheduler = Stack(24).cuda(), scheduler_with()
     expected, needed_bytes = plain_outcome(model, train(ROWS))
-    assert assert_exact(model, train(ROWS), scheduler, steps=3).path == path
+    assert_exact(model, train(ROWS), scheduler, steps=3)
     with room_for(needed_bytes // 2):
         assert_identical(outcome(model, train(ROWS), scheduler), expected)
     assert scheduler.report().recomputed_bytes > 0

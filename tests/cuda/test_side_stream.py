@@ -63,7 +63,7 @@ def test_steady_steps_use_it_only_if_it_was_faster(seconds_with_it, is_kept, mon
     model = Gates(16).cuda()
     scheduler = scheduler_with(saved_bytes(model, train(ROWS)) * 2 // 3)
     report = assert_exact(model, train(ROWS), scheduler, steps=14)
-    assert report.path == "native" and report.recomputed_bytes
+    assert report.recomputed_bytes
     assert bool(report.replays_ahead) == is_kept
 
 

@@ -79,11 +79,11 @@ def test_a_host_that_runs_ahead_still_follows_the_plan(monkeypatch):
 
 
 @pytest.mark.usefixtures("late")
-def test_a_model_on_a_card_that_is_not_the_current_one(path):
+def test_a_model_on_a_card_that_is_not_the_current_one():
     current, model = torch.cuda.current_device(), Blocks().to(other_card())
     with contextlib.closing(scheduler_with(host="64MiB", policy=by_op)) as scheduler:
         report = assert_exact(model, train(32), scheduler, steps=4)
-    assert report.recomputed_bytes and report.offloaded_bytes and report.path == path
+    assert report.recomputed_bytes and report.offloaded_bytes
     assert torch.cuda.current_device() == current
     assert torch.cuda.max_memory_allocated(current) == torch.cuda.memory_allocated(current)
 

@@ -2,19 +2,17 @@ import contextlib
 
 import pytest
 
-from recomputed._memory.verify import Verifier
 from tests.hazards.ways import Way
 
 
 @pytest.fixture(autouse=True)
-def _on_both_paths(path):
+def _no_plan_goes_by_stalls(stalls_ignored):
     pass
 
 
 @pytest.fixture(params=["recompute", "offload", "planner"])
-def way(request, device, monkeypatch):
+def way(request, device):
     if request.param == "recompute":
-        # Replaying a result before its first drop is only a net, and would hide a wrong rule.
-        monkeypatch.setattr(Verifier, "allows", lambda *args: True)
+        request.getfixturevalue("first_drops_unchecked")
     with contextlib.closing(Way(request.param, device)) as way:
         yield way

@@ -15,13 +15,11 @@ import json
 import os
 import sys
 import warnings
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from recomputed._memory.verify import Verifier
-from tests.support import assert_identical, offloading, recomputing
+from tests.support import assert_identical, first_drops_unchecked, offloading, recomputing
 
 VARIANTS = {
     "constant": "no input needs a gradient",
@@ -150,7 +148,7 @@ def main():
 
     operators = [operator for operator in op_db if operator.name in options.names or not options.names]
     # The check of a site's first replay would quietly take away the very recipes that this is to find.
-    with mock.patch.object(Verifier, "allows", lambda *args: True):
+    with first_drops_unchecked():
         counts, failures = sweep(
             operators, getattr(torch, options.dtype), options.device, options.samples, options.variant
         )

@@ -42,10 +42,9 @@ def step(mode, scheduler, device):
 
 @pytest.mark.parametrize("mode", ["off", "warn only"])
 @pytest.mark.parametrize("strict_steps", [0, 5])
-def test_an_accumulation_is_recomputed_only_if_it_has_to_repeat_its_bits(device, path, mode, strict_steps):
+def test_an_accumulation_is_recomputed_only_if_it_has_to_repeat_its_bits(device, mode, strict_steps):
     with contextlib.closing(scheduler_with(policy=insists_on_accumulations)) as scheduler:
         reports = [step("strict", scheduler, device) for _ in range(strict_steps)]
         assert all(report.recomputed_bytes for report in reports)
-        assert not reports or reports[-1].path == path
         with pytest.raises(CheckpointError, match=r"index_put.*cannot be rebuilt exactly"):
             step(mode, scheduler, device)

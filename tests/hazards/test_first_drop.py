@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 from recomputed import CheckpointError
-from recomputed._record.recipe import OpRecipe
 from tests.hazards.kernels import through_pointer
-from tests.support import always, assert_exact, recomputing, scheduler_with
+from tests.support import always, assert_exact, first_drops_unchecked, recomputing, scheduler_with
 
 WIDTH, STEPS = 32, 6
 TENSOR_BYTES = 4 * WIDTH * WIDTH
@@ -78,13 +76,13 @@ def in_a_second_result(model):
 @pytest.mark.parametrize(
     "step", [written_out, in_a_loop, from_a_hook, with_shared_weights, in_a_second_result]
 )
-def test_a_result_is_checked_although_others_like_it_have_passed(path, step):
+def test_a_result_is_checked_although_others_like_it_have_passed(step):
     report = assert_exact(layers(6), step, recomputing(), STEPS)
-    assert report.recomputed_bytes and report.path == path
+    assert report.recomputed_bytes
 
 
 @pytest.mark.parametrize("written", range(1, 12, 2))
-def test_the_planner_does_not_drop_a_later_layer_that_was_written(path, written):
+def test_the_planner_does_not_drop_a_later_layer_that_was_written(written):
     def step(model):
         x = torch.randn(WIDTH, WIDTH)
         for number, linear in enumerate(model[::2]):
@@ -95,11 +93,11 @@ def test_the_planner_does_not_drop_a_later_layer_that_was_written(path, written)
         x.sum().backward()
 
     report = assert_exact(layers(12), step, scheduler_with(16 * TENSOR_BYTES), STEPS)
-    assert report.recomputed_bytes and report.path == path
+    assert report.recomputed_bytes
 
 
 @pytest.mark.parametrize("write", [launch, reverse], ids=["scaled", "reversed"])
-def test_with_no_room_for_a_check_a_step_raises_and_the_next_are_exact(path, write):
+def test_with_no_room_for_a_check_a_step_raises_and_the_next_are_exact(write):
     def step(model):
         x = torch.randn(WIDTH, WIDTH)
         for number, linear in enumerate(model[::2]):
@@ -110,11 +108,11 @@ def test_with_no_room_for_a_check_a_step_raises_and_the_next_are_exact(path, wri
         x.sum().backward()
 
     model, scheduler = layers(8), recomputing()
-    with mock.patch("recomputed._memory.verify._replay_matches", return_value=None):
+    with first_drops_unchecked():
         for expected in (pytest.raises(CheckpointError, match="gave other bytes"), contextlib.nullcontext()):
             with expected:
                 report = assert_exact(model, step, scheduler, STEPS)
-    assert report.recomputed_bytes and report.path == path
+    assert report.recomputed_bytes
 
 
 def test_a_mismatch_leaves_the_same_op_at_another_place_to_be_recomputed():
@@ -135,10 +133,10 @@ def test_a_mismatch_leaves_the_same_op_at_another_place_to_be_recomputed():
 
 def replays_in_forward(model, scheduler):
     with scheduler:
-        with mock.patch.object(OpRecipe, "replay", autospec=True, side_effect=OpRecipe.replay) as replay:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
             loss = model(torch.randn(WIDTH, WIDTH)).sum()
         loss.backward()
-    return replay.call_count
+    return sum(len(event.cpu_children) for event in profile.events() if event.name == "recomputed::verify")
 
 
 def test_each_result_is_checked_once():
@@ -152,7 +150,7 @@ def test_the_checks_of_a_long_chain_do_not_grow_with_its_square():
     assert longer < 2 * shorter
 
 
-def test_a_check_leaves_room_for_the_results_that_wait_their_turn(path, monkeypatch):
+def test_a_check_leaves_room_for_the_results_that_wait_their_turn(monkeypatch):
     saves, alive, counts, empty_like = 12, weakref.WeakSet(), [], torch.empty_like
 
     def counted(x):

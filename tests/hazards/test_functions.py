@@ -72,9 +72,9 @@ def counting_calls(function):
         sys.setprofile(None)
 
 
-def check_all_recomputed(layer, path, steps=STEPS):
+def check_all_recomputed(layer, steps=STEPS):
     report = assert_exact(Layers(layer), step, recomputing(), steps)
-    assert (report.kept_bytes, report.path) == (TENSOR_BYTES, path)  # The batch.
+    assert report.kept_bytes == TENSOR_BYTES  # The batch.
 
 
 def check_not_called_again(function, layer, reason):
@@ -87,7 +87,7 @@ def check_not_called_again(function, layer, reason):
         outcome(model, step, scheduler_with(4 * TENSOR_BYTES))
 
 
-def test_a_function_of_ops_alone_is_rebuilt_without_its_python(path):
+def test_a_function_of_ops_alone_is_rebuilt_without_its_python():
     calls = []
 
     class Sine(torch.autograd.Function):
@@ -101,27 +101,27 @@ def test_a_function_of_ops_alone_is_rebuilt_without_its_python(path):
         def backward(ctx, gradient):
             return gradient * ctx.saved_tensors[0]
 
-    check_all_recomputed(lambda model, x: Sine.apply(x), path)
+    check_all_recomputed(lambda model, x: Sine.apply(x))
     assert len(calls) == 2 * STEPS * DEPTH
 
 
 @pytest.mark.parametrize("array", [through_pointer, through_numpy])
 @pytest.mark.parametrize("allocate", [torch.empty_like, torch.zeros_like, torch.clone])
-def test_a_function_with_a_kernel_is_called_again(path, array, allocate):
+def test_a_function_with_a_kernel_is_called_again(array, allocate):
     apply = tanh_function(lambda out, x: kernel(out, x, array), allocate).apply  # Bound before any block.
-    check_all_recomputed(lambda model, x: apply(x), path)
+    check_all_recomputed(lambda model, x: apply(x))
 
 
-def test_a_kernel_that_takes_its_pointers_in_c_is_found_by_what_it_writes(path):
+def test_a_kernel_that_takes_its_pointers_in_c_is_found_by_what_it_writes():
     def fill(out, x):
         ctypes.memmove(*map(torch._C.TensorBase.data_ptr, (out, x)), x.nbytes)
         out.tanh_()
 
     function = tanh_function(fill, torch.zeros_like)
-    check_all_recomputed(lambda model, x: function.apply(x), path)
+    check_all_recomputed(lambda model, x: function.apply(x))
 
 
-def test_a_function_with_setup_context(path):
+def test_a_function_with_setup_context():
     class Tanh(torch.autograd.Function):
         @staticmethod
         def forward(x, scale=1):
@@ -136,11 +136,11 @@ def test_a_function_with_setup_context(path):
         def backward(ctx, gradient):
             return gradient * (1 - ctx.saved_tensors[0] ** 2), None
 
-    check_all_recomputed(lambda model, x: Tanh.apply(x), path)
+    check_all_recomputed(lambda model, x: Tanh.apply(x))
 
 
 @pytest.mark.parametrize("owns_up", [False, True])
-def test_a_kernel_that_works_in_place_is_replayed_on_a_copy(path, owns_up):
+def test_a_kernel_that_works_in_place_is_replayed_on_a_copy(owns_up):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -153,11 +153,11 @@ def test_a_kernel_that_works_in_place_is_replayed_on_a_copy(path, owns_up):
         def backward(ctx, gradient):
             return 2 * gradient
 
-    check_all_recomputed(lambda model, x: (x + 1).sin() * Double.apply(x), path)
+    check_all_recomputed(lambda model, x: (x + 1).sin() * Double.apply(x))
 
 
 @pytest.mark.parametrize("by_op", [False, True])
-def test_a_statistic_that_it_updates_is_updated_once(path, by_op):
+def test_a_statistic_that_it_updates_is_updated_once(by_op):
     def fill(out, x, running):
         kernel(out, x * running)
         if by_op:
@@ -166,20 +166,20 @@ def test_a_statistic_that_it_updates_is_updated_once(path, by_op):
             through_pointer(running)[...] *= 0.9
 
     function = tanh_function(fill)
-    check_all_recomputed(lambda model, x: function.apply(x, model.running), path)
+    check_all_recomputed(lambda model, x: function.apply(x, model.running))
 
 
-def test_a_second_call_draws_the_same_numbers_under_the_same_autocast(path):
+def test_a_second_call_draws_the_same_numbers_under_the_same_autocast():
     function = tanh_function(lambda out, x: kernel(out, F.dropout(x @ x).float()))
 
     def layer(model, x):
         with torch.autocast("cpu", torch.bfloat16):
             return function.apply(x)
 
-    check_all_recomputed(layer, path)
+    check_all_recomputed(layer)
 
 
-def test_a_second_call_finds_attributes_and_gradient_flags(path):
+def test_a_second_call_finds_attributes_and_gradient_flags():
     def fill(out, x, options):
         kernel(out, x * options["scale"].factor * (1 + x.requires_grad))
 
@@ -189,20 +189,20 @@ def test_a_second_call_finds_attributes_and_gradient_flags(path):
         return function.apply(x, {"scale": scale})
 
     function = tanh_function(fill)
-    check_all_recomputed(layer, path)
+    check_all_recomputed(layer)
 
 
-def test_padding_that_is_never_filled_is_no_mismatch(path):
+def test_padding_that_is_never_filled_is_no_mismatch():
     def allocate(x):
         padded = torch.empty(WIDTH, WIDTH + 1)
         through_pointer(padded)[...] = np.random.default_rng().random()
         return padded[:, :WIDTH]
 
     function = tanh_function(kernel, allocate)
-    check_all_recomputed(lambda model, x: function.apply(x), path)
+    check_all_recomputed(lambda model, x: function.apply(x))
 
 
-def test_a_weight_that_is_written_before_backward_is_copied_first(path):
+def test_a_weight_that_is_written_before_backward_is_copied_first():
     function = tanh_function(lambda out, x, bias: kernel(out, x + bias))
 
     def step(model):
@@ -215,10 +215,10 @@ def test_a_weight_that_is_written_before_backward_is_copied_first(path):
     assert assert_exact(model, step, recomputing(), STEPS).kept_bytes == TENSOR_BYTES
 
 
-def test_it_fits_a_third_of_what_it_saves(path):
+def test_it_fits_a_third_of_what_it_saves():
     function = tanh_function(kernel)
     model = Layers(lambda model, x: function.apply(x))
-    assert assert_exact(model, step, scheduler_with(saved_bytes(model, step) // 3), 7).path == path
+    assert_exact(model, step, scheduler_with(saved_bytes(model, step) // 3), 7)
 
 
 class Counter:
@@ -297,7 +297,7 @@ def test_an_excluded_function_is_not_called_again():
     check_not_called_again(function, lambda model, x: function.apply(x), "Tanh .* excluded")
 
 
-def test_nothing_in_an_excluded_module_is_rebuilt(path):
+def test_nothing_in_an_excluded_module_is_rebuilt():
     model, scheduler = (
         nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Sigmoid(), nn.Tanh()),
         recomputing(),
@@ -307,7 +307,6 @@ def test_nothing_in_an_excluded_module_is_rebuilt(path):
         for _ in range(3):
             with scheduler:
                 model(torch.randn(WIDTH, WIDTH)).sum().backward()
-        assert scheduler.report().path == path
         return scheduler.report().kept_bytes
 
     assert kept_bytes() == TENSOR_BYTES
@@ -328,7 +327,7 @@ def drifting_function():
     return tanh_function(lambda out, x: kernel(out, x + float(shift[0]))), shift
 
 
-def test_a_kernel_that_behaves_differently_later_raises_once(path):
+def test_a_kernel_that_behaves_differently_later_raises_once():
     function, shift = drifting_function()
     model, scheduler = Layers(lambda model, x: function.apply(x)), recomputing()
 
@@ -339,13 +338,13 @@ def test_a_kernel_that_behaves_differently_later_raises_once(path):
         loss.backward()
 
     with contextlib.closing(scheduler):
-        assert assert_exact(model, step, scheduler, STEPS).path == path
+        assert_exact(model, step, scheduler, STEPS)
         with pytest.raises(CheckpointError, match=r"Tanh does not repeat itself.*never_recompute"):
             outcome(model, drifting_step, scheduler)
         assert assert_exact(model, drifting_step, scheduler, STEPS).kept_bytes > TENSOR_BYTES
 
 
-def test_a_kernel_that_starts_to_write_its_input_later_is_caught(path):
+def test_a_kernel_that_starts_to_write_its_input_later_is_caught():
     amount = np.zeros(1, np.float32)
 
     def fill(out, x):
@@ -374,7 +373,7 @@ def test_a_kernel_that_never_repeats_itself_is_found_out_before_the_drop():
     assert scheduler.report().kept_bytes == (1 + DEPTH) * TENSOR_BYTES
 
 
-def test_a_function_that_raises_leaves_the_step_usable(path):
+def test_a_function_that_raises_leaves_the_step_usable():
     def fail(out, x):
         through_pointer(x)[...] += 1
         raise KeyError
@@ -401,19 +400,19 @@ squash.register_autograd(
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_custom_op_is_replayed(path, autocast):
+def test_a_custom_op_is_replayed(autocast):
     def layer(model, x):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             return squash(x, 0)
 
-    check_all_recomputed(layer, path)
+    check_all_recomputed(layer)
 
 
-def test_a_custom_op_with_no_gradient_is_replayed(path):
-    check_all_recomputed(lambda model, x: x * squash(x.detach(), 0), path)
+def test_a_custom_op_with_no_gradient_is_replayed():
+    check_all_recomputed(lambda model, x: x * squash(x.detach(), 0))
 
 
-def test_a_custom_op_that_draws_without_saying_so_is_kept(path):
+def test_a_custom_op_that_draws_without_saying_so_is_kept():
     model = Layers(lambda model, x: x * squash(x.detach(), 1))
     assert assert_exact(model, step, recomputing(), STEPS).kept_bytes > DEPTH * TENSOR_BYTES
 
@@ -429,13 +428,13 @@ def test_a_custom_op_with_a_collective_inside_is_kept():
     check_collectives_kept(lambda model, x: x * gathered(x.detach()))
 
 
-def test_full_backward_hooks_cost_nothing(path):
+def test_full_backward_hooks_cost_nothing():
     def kept_and_recomputed(hooked):
         model = Layers(lambda model, x: x)
         for linear in model.linears[1:] if hooked else ():
             linear.register_full_backward_hook(lambda *_: None)
         report = assert_exact(model, step, recomputing(), 3)
-        return report.kept_bytes, report.recomputed_bytes, report.path
+        return report.kept_bytes, report.recomputed_bytes
 
     assert kept_and_recomputed(True) == kept_and_recomputed(False)
 

@@ -250,7 +250,7 @@ def test_torch_func_is_refused_with_a_way_round(way, transform):
     assert_identical(transform(energy, model.weight), by_autograd(model, model.weight))
 
 
-def test_a_graph_is_dropped_after_the_block_where_earlier_ones_ran_backward(device, path):
+def test_a_graph_is_dropped_after_the_block_where_earlier_ones_ran_backward(device):
     def loss_of(model):
         with scheduler:
             return model.linear(model.batch).sin().sum()
@@ -258,6 +258,5 @@ def test_a_graph_is_dropped_after_the_block_where_earlier_ones_ran_backward(devi
     with contextlib.closing(recomputing()) as scheduler:
         for seed in range(4):
             loss_of(Model(device, seed)).backward()
-        assert scheduler.report().path == path
         loss_of(Model(device, 0))
         assert_nothing_held(scheduler)

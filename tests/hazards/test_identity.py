@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.hazards.test_layout import Saves
-from tests.hazards.ways import DEPTH, NO_STORAGE, Model
+from tests.hazards.ways import DEPTH, Model
 from tests.support import offloading, recomputing, scheduler_with
 
 
@@ -66,7 +66,7 @@ def test_what_the_program_holds_comes_back_as_the_same_object(way, make):
 
         return save(x, held, inspect)
 
-    way.check(layer, excuse=NO_STORAGE if make is KINDS["sparse"] else None)
+    way.check(layer if make is KINDS["sparse"] else None)
 
 
 @kinds
@@ -82,7 +82,7 @@ def test_type_and_attributes_outlive_the_programs_reference(way, make):
         tensor.scale = 2
         return x
 
-    way.check(layer, excuse=NO_STORAGE if make is KINDS["sparse"] else None)
+    way.check(layer if make is KINDS["sparse"] else None)
 
 
 def test_an_attribute_from_before_the_save_can_be_changed_after_it(way):
@@ -190,7 +190,7 @@ def test_a_second_derivative_goes_through_a_saved_input(way):
         gradient.square().sum().backward()
 
     way.name = way.name.replace("planner", "offload")  # What a backward saves cannot be halved by dropping.
-    way.check(layer, twice, departs=True)
+    way.check(layer, twice)
 
 
 def test_a_function_whose_saved_tensors_are_cleared_when_read(way):
@@ -218,7 +218,7 @@ def test_a_builtin_node_gives_back_the_same_object(way):
         assert x.grad_fn._saved_other is model.batch
         return x
 
-    way.check(layer, departs=True)
+    way.check(layer)
 
 
 class SavesTwice(torch.autograd.Function):
@@ -266,22 +266,21 @@ def test_new_data_in_a_held_tensor_reaches_backward(way):
         mask.data = torch.full_like(mask, 2)
         return x
 
-    way.check(layer, excuse="a saved tensor was given other data")
+    way.check(layer)
 
 
-def test_with_room_to_spare(device, path):
+def test_with_room_to_spare(device):
     scheduler = scheduler_with()
     for seed in range(4):
         model = Model(device, seed)
         with scheduler:
             model.loss(lambda model, x: save(x, model.batch, model.seen.append)).backward()
         assert [back is model.batch for back in model.seen] == [True] * DEPTH
-    assert scheduler.report().path == path
 
 
 @pytest.mark.parametrize("make_scheduler", [recomputing, offloading])
 def test_an_attribute_set_after_the_save_does_not_keep_a_tensor_out_of_the_budget(
-    device, path, make_scheduler
+    device, make_scheduler
 ):
     def evicted_bytes(**attributes):
         def layer(model, x):
@@ -295,7 +294,6 @@ def test_an_attribute_set_after_the_save_does_not_keep_a_tensor_out_of_the_budge
                 with scheduler:
                     Model(device, seed).loss(layer).backward()
             report = scheduler.report()
-        assert report.path == path
         return report.recomputed_bytes + report.offloaded_bytes
 
     assert evicted_bytes(scale=2) == evicted_bytes() > 0

@@ -46,14 +46,14 @@ def model(request):
     return Reader(request.param)
 
 
-def test_nothing_is_copied_with_room_to_spare(model, path):
+def test_nothing_is_copied_with_room_to_spare(model):
     report = assert_exact(model, lambda model: model().backward(), scheduler_with(), STEPS)
-    assert (report.peak_activation_bytes, report.path) == (DEPTH * TENSOR_BYTES, path)
+    assert report.peak_activation_bytes == DEPTH * TENSOR_BYTES
 
 
-def test_inputs_set_no_floor(model, path):
+def test_inputs_set_no_floor(model):
     report = assert_exact(model, lambda model: model().backward(), scheduler_with(5 * TENSOR_BYTES), 6)
-    assert report.recomputed_bytes and report.path == path
+    assert report.recomputed_bytes
 
 
 WRITES = {
@@ -65,7 +65,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_before_backward_has_the_input_copied_first(model, path, write):
+def test_a_write_before_backward_has_the_input_copied_first(model, write):
     def step(model):
         loss = model()
         for data in model.data:
@@ -73,10 +73,10 @@ def test_a_write_before_backward_has_the_input_copied_first(model, path, write):
         loss.backward()
 
     report = assert_exact(model, step, recomputing(), STEPS)
-    assert (report.recomputed_bytes, report.path) == (DEPTH * TENSOR_BYTES, path)
+    assert report.recomputed_bytes == DEPTH * TENSOR_BYTES
 
 
-def test_a_write_between_the_block_and_backward(model, path):
+def test_a_write_between_the_block_and_backward(model):
     def gradients(scope):
         model.zero_grad()
         with scope:
@@ -94,7 +94,7 @@ def test_a_write_between_the_block_and_backward(model, path):
     assert scheduler.report().recomputed_bytes == DEPTH * TENSOR_BYTES
 
 
-def test_an_input_that_the_program_lets_go_of_is_counted(model, path):
+def test_an_input_that_the_program_lets_go_of_is_counted(model):
     def step(model):
         loss = model()
         storage = weakref.ref(model.data[0].untyped_storage())
@@ -103,7 +103,7 @@ def test_an_input_that_the_program_lets_go_of_is_counted(model, path):
         assert storage() is None
 
     report = assert_exact(model, step, recomputing(), STEPS)
-    assert report.peak_activation_bytes >= DEPTH * TENSOR_BYTES and report.path == path
+    assert report.peak_activation_bytes >= DEPTH * TENSOR_BYTES
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_an_input_that_the_program_lets_go_of_is_counted(model, path):
     ],
     ids=["versioned", "pointer"],
 )
-def test_a_write_inside_backward_is_an_error(model, path, write, message):
+def test_a_write_inside_backward_is_an_error(model, write, message):
     def step(model):
         loss = model()
         if is_written:
@@ -128,7 +128,7 @@ def test_a_write_inside_backward_is_an_error(model, path, write, message):
         outcome(model, step, scheduler)
 
 
-def test_handing_an_input_to_numpy_is_no_write(model, path):
+def test_handing_an_input_to_numpy_is_no_write(model):
     def step(model):
         loss = model()
         model.data[0].numpy()
@@ -138,7 +138,7 @@ def test_handing_an_input_to_numpy_is_no_write(model, path):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
-def test_a_recurrence_is_cut_like_any_other_chain(path, kind):
+def test_a_recurrence_is_cut_like_any_other_chain(kind):
     inputs = torch.randn(32, 128, 32)
 
     def step(cell):
@@ -152,7 +152,7 @@ def test_a_recurrence_is_cut_like_any_other_chain(path, kind):
     assert assert_exact(cell, step, scheduler_with(budget), 2).recomputed_bytes
 
 
-def test_an_earlier_pass_without_gradients_under_autocast_costs_nothing(path):
+def test_an_earlier_pass_without_gradients_under_autocast_costs_nothing():
     def step(model):
         x = torch.randn(ROWS, 32)
         with torch.autocast("cpu", torch.bfloat16):

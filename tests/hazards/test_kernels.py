@@ -7,7 +7,6 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import CheckpointPolicy, never_recompute
-from recomputed._memory.verify import Verifier
 from tests.hazards import kernels
 from tests.hazards.ways import Model, Way
 from tests.support import always, scheduler_with
@@ -21,9 +20,9 @@ def way(request):
 
 
 @pytest.fixture(params=[kernels.through_numpy, kernels.through_pointer], ids=["numpy", "pointer"])
-def array(request, monkeypatch):
+def array(request):
     # Comparing a first replay is only a net, which is skipped when there is no room. These hold without it.
-    monkeypatch.setattr(Verifier, "allows", lambda *args: True)
+    request.getfixturevalue("first_drops_unchecked")
     return request.param
 
 
@@ -94,8 +93,8 @@ def shift_(x: torch.Tensor) -> torch.Tensor:
     return x.cos()
 
 
-def test_a_custom_op_writes_an_argument_without_saying_so(way, monkeypatch):
-    monkeypatch.setattr(Verifier, "allows", lambda *args: True)
+def test_a_custom_op_writes_an_argument_without_saying_so(way, request):
+    request.getfixturevalue("first_drops_unchecked")
     way.check(lambda model, x: (x + 1).sin() * shift_(x.detach()) * x.sin())
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from tests.hazards.ways import DEPTH, NO_STORAGE, TENSOR_BYTES, Model, N
+from tests.hazards.ways import DEPTH, TENSOR_BYTES, Model, N
 from tests.support import offloading, recomputing
 
 
@@ -189,7 +189,7 @@ ODD_TENSORS = {
 @pytest.mark.parametrize("function", ODD_TENSORS.values(), ids=ODD_TENSORS)
 def test_other_kinds_of_tensor(way, function, request):
     has_no_storage = request.node.name.endswith(("sparse]", "mkldnn]"))
-    way.check(lambda model, x: function(x), excuse=NO_STORAGE if has_no_storage else None)
+    way.check(lambda model, x: function(x) if has_no_storage else None)
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize.*deprecated")

@@ -61,4 +61,4 @@ def test_autocast_reaches_into_a_kernel_as_far_as_it_would(way, function):
 
 
 def test_the_users_own_mode_still_keeps_autocast_out_of_a_kernel(way):
-    way.check(in_autocast(CALL_MATMULS["custom"]), around=RoundsProducts, departs=True)
+    way.check(in_autocast(CALL_MATMULS["custom"]), around=RoundsProducts)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.hazards.ways import NO_STORAGE, N
+from tests.hazards.ways import N
 
 STALE_WRITES = {
     "itself": lambda y: y.add_(1),
@@ -50,7 +50,7 @@ def test_a_write_after_the_block_is_refused(way):
             loss.backward()
         model.seen.append(loss.detach())
 
-    way.check(lambda model, x: x, after=after, departs=True)
+    way.check(lambda model, x: x, after=after)
 
 
 ALLOWED_WRITES = {
@@ -127,7 +127,7 @@ def test_a_sparse_tensor_writes_the_dense_one_that_it_wraps(way):
         sparse.neg_()
         return x * values
 
-    way.check(layer, excuse=NO_STORAGE)
+    way.check(layer)
 
 
 def test_a_saved_storage_is_emptied_and_refilled_for_backward(way):

@@ -8,19 +8,17 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from recomputed import BudgetError, CheckpointPolicy
-from recomputed._memory.verify import Verifier
 from tests.hazards import programs
 from tests.hazards.programs import TENSOR_BYTES, N, Program
 from tests.hazards.ways import flush_autograd_queue
 from tests.scheduler.leftovers import assert_nothing_held
-from tests.support import assert_identical, scheduler_with
+from tests.support import assert_identical, first_drops_unchecked, scheduler_with
 
 EXAMPLES = int(os.environ.get("RECOMPUTED_EXAMPLES", 0))
 ROOMY = 2**12
@@ -84,9 +82,8 @@ def programs_on(device):
 def check(steps, setup, device):
     """`steps` are pairs of a program and a size. Return the reports of those that fitted."""
     reports, answers = [], None
-    allows = Verifier.allows if setup.verifies else lambda *args: True
     scheduler = setup.scheduler(lambda saved: next(answers))
-    with contextlib.closing(scheduler), mock.patch.object(Verifier, "allows", allows):
+    with contextlib.closing(scheduler), contextlib.nullcontext() if setup.verifies else first_drops_unchecked():
         for seed, (program, n) in enumerate(steps):
             answers = itertools.cycle(setup.answers)
             errors, tensors = programs.run(program, contextlib.nullcontext(), device, seed, n)
@@ -107,7 +104,7 @@ def check(steps, setup, device):
 
 @st.composite
 def runs_on(draw, device):
-    """Steps that repeat until they may be native, and then some with other sizes or another program."""
+    """Steps that repeat until they have a plan, and then some with other sizes or another program."""
     program = draw(programs_on(device))
     at = draw(st.integers(0, len(program.instructions)))
     other = draw(programs_on(device))
@@ -126,7 +123,7 @@ def runs_on(draw, device):
     return settling + draw(st.lists(st.tuples(changed, sizes), min_size=2, max_size=3))
 
 
-def test_random_programs_match_plain_autograd(device, path):
+def test_random_programs_match_plain_autograd(device):
     seen = collections.Counter()
 
     @settings(
@@ -145,15 +142,7 @@ def test_random_programs_match_plain_autograd(device, path):
         seen["recomputed"] += sum(report.recomputed_bytes > 0 for report in reports)
         seen["offloaded"] += sum(report.offloaded_bytes > 0 for report in reports)
         seen["planned"] += sum(report.predicted_peak_bytes is not None for report in reports)
-        seen.update(f"{report.path} steps" for report in reports)
-        seen.update({f"examples with a {report.path} step" for report in reports})
-        seen.update(f"{r.path} steps that evict" for r in reports if r.recomputed_bytes or r.offloaded_bytes)
 
     compare()
     print(dict(sorted(seen.items())))
     assert min(seen["recomputed"], seen["offloaded"], seen["planned"]) > seen["steps"] / 20
-    if path == "native":
-        assert (
-            min(seen[f"examples with a {each} step"] for each in ("native", "mixed")) > seen["examples"] / 4
-        )
-        assert min(seen[f"{each} steps that evict"] for each in ("native", "mixed")) > seen["steps"] / 50

@@ -55,28 +55,27 @@ def sharded_step(context, device, use, seed, *, trainable, lag):
     return {"forward": alive, "backward": left, "gradients": [t.grad for t in (first, *weights)]}
 
 
-def pairs_of_steps(make_scheduler, path, device, use, **options):
+def pairs_of_steps(make_scheduler, device, use, **options):
     with contextlib.closing(make_scheduler()) as scheduler:
         for seed in range(6):
             yield [
                 sharded_step(each, device, use, seed, **options)
                 for each in (scheduler, contextlib.nullcontext())
             ]
-        assert scheduler.report().path == path
 
 
 @pytest.mark.parametrize("make_scheduler", SCHEDULERS.values(), ids=SCHEDULERS)
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize("trainable", [True, False], ids=["trainable", "frozen"])
-def test_a_weight_that_is_released_after_its_layer_is_freed(device, path, make_scheduler, use, trainable):
-    for actual, expected in pairs_of_steps(make_scheduler, path, device, use, trainable=trainable, lag=0):
+def test_a_weight_that_is_released_after_its_layer_is_freed(device, make_scheduler, use, trainable):
+    for actual, expected in pairs_of_steps(make_scheduler, device, use, trainable=trainable, lag=0):
         assert actual["forward"] == actual["backward"] == 0
         assert_identical(actual, expected)
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_a_weight_that_is_released_late_stays_only_for_a_replay(device, path, name):
-    for actual, expected in pairs_of_steps(SCHEDULERS[name], path, device, torch.mm, trainable=True, lag=2):
+def test_a_weight_that_is_released_late_stays_only_for_a_replay(device, name):
+    for actual, expected in pairs_of_steps(SCHEDULERS[name], device, torch.mm, trainable=True, lag=2):
         assert actual["backward"] == 0
         assert actual["forward"] == 0 or name in ("recompute", "tight")
         assert_identical(actual["gradients"], expected["gradients"])

@@ -189,7 +189,7 @@ def test_a_collective_is_not_repeated(way, tmp_path):
         return (x + total).sin()
 
     try:
-        way.check(layer, departs=True)  # gloo's thread lets go of its tensors when it pleases.
+        way.check(layer)  # gloo's thread lets go of its tensors when it pleases.
     finally:
         distributed.destroy_process_group()
 
@@ -378,4 +378,4 @@ def test_the_first_backward_runs_in_inference_mode(way):
         with torch.inference_mode(model.seed == 0):
             loss.backward()
 
-    way.check(lambda model, x: F.dropout(x).relu_(), backward, departs=True)
+    way.check(lambda model, x: F.dropout(x).relu_(), backward)

@@ -51,10 +51,10 @@ def step(model, context, moment=None, act=lambda: None, forward=lambda model, x:
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
-def settle(model, scheduler, path, **options):
+def settle(model, scheduler, **options):
     for _ in range(SETTLED):
         assert_identical(step(model, scheduler, **options), step(model, contextlib.nullcontext(), **options))
-    assert scheduler.report().recomputed_bytes and scheduler.report().path == path
+    assert scheduler.report().recomputed_bytes
 
 
 MOMENTS = ["in a hook", "on a thread", "after the block", "between backwards"]
@@ -62,20 +62,20 @@ MOMENTS = ["in a hook", "on a thread", "after the block", "between backwards"]
 
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize("write", WRITES_UNSEEN)
-def test_a_weight_that_is_written_is_an_error(model, scheduler, path, write, moment):
-    settle(model, scheduler, path, moment=moment)
+def test_a_weight_that_is_written_is_an_error(model, scheduler, write, moment):
+    settle(model, scheduler, moment=moment)
     with pytest.raises(CheckpointError, match="with no new version"):
         step(model, scheduler, moment, lambda: WRITES_UNSEEN[write](model[2].bias, 1))
 
 
 @pytest.mark.parametrize("moment", ["in the block", *MOMENTS[:2]])
 @pytest.mark.parametrize("write", ["data", "pointer"])
-def test_a_write_that_changes_nothing_is_no_error_until_it_does(model, scheduler, path, write, moment):
+def test_a_write_that_changes_nothing_is_no_error_until_it_does(model, scheduler, write, moment):
     def adding(amount):
         return lambda: WRITES_UNSEEN[write](model[2].bias, amount)
 
-    settle(model, scheduler, path, moment=moment)
-    settle(model, scheduler, path, moment=moment, act=adding(0))
+    settle(model, scheduler, moment=moment)
+    settle(model, scheduler, moment=moment, act=adding(0))
     if (write, moment) == ("data", "in the block"):  # The recorder sees that op, and copies the weight first.
         expected = step(model, contextlib.nullcontext())
         assert_identical(step(model, scheduler, moment, adding(1)), expected)
@@ -110,12 +110,12 @@ ALIASES = {
     ("alias", "is_late"),
     [(name, False) for name in ALIASES] + [(name, True) for name in ("data", "numpy", "dlpack", "pointer")],
 )
-def test_an_alias_from_before_the_step(model, scheduler, path, alias, is_late):
+def test_an_alias_from_before_the_step(model, scheduler, alias, is_late):
     if is_late:
-        settle(model, scheduler, path, moment="in a hook")
+        settle(model, scheduler, moment="in a hook")
     values = ALIASES[alias](model[2].bias)
     if not is_late:
-        settle(model, scheduler, path, moment="in a hook")
+        settle(model, scheduler, moment="in a hook")
     with pytest.raises(CheckpointError, match="with no new version"):
         step(model, scheduler, "in a hook", lambda: values.__iadd__(1))
 
@@ -131,7 +131,7 @@ def test_an_alias_from_before_the_scheduler_in_its_first_step(model):
 
 @pytest.mark.parametrize("write", ["dlpack", "capsule", "pointer", "apply_"])
 @pytest.mark.parametrize("was_called_before", [False, True])
-def test_an_activation_that_is_written(model, scheduler, path, write, was_called_before):
+def test_an_activation_that_is_written(model, scheduler, write, was_called_before):
     def adding(amount):
         def forward(model, x):
             for layer in model:
@@ -142,14 +142,14 @@ def test_an_activation_that_is_written(model, scheduler, path, write, was_called
 
         return forward
 
-    settle(model, scheduler, path, forward=adding(0 if was_called_before else None))
+    settle(model, scheduler, forward=adding(0 if was_called_before else None))
     with pytest.raises(CheckpointError, match="with no new version"):
         step(model, scheduler, forward=adding(1))
 
 
 @pytest.mark.parametrize("moment", ["in a hook", "on a thread", "after the block"])
 @pytest.mark.parametrize("write", ["data", "numpy", "dlpack", "earlier data"])
-def test_an_input_that_earlier_steps_let_go_of(model, scheduler, path, write, moment):
+def test_an_input_that_earlier_steps_let_go_of(model, scheduler, write, moment):
     shift = torch.randn(ROWS, WIDTH)
     assert shift.nbytes > 16 * KiB  # Smaller inputs are copied at once.
     held = []
@@ -182,7 +182,7 @@ def count_checksums(model, scheduler):
     return sum(e.name == "aten::sum" and e.input_dtypes[0] == "long int" for e in profile.events())
 
 
-def test_an_ordinary_loop_pays_for_no_checksum(model, scheduler, path, tmp_path):
+def test_an_ordinary_loop_pays_for_no_checksum(model, scheduler, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     safetensors.save_file(model.state_dict(), tmp_path / "loaded")
     model.load_state_dict(safetensors.load_file(tmp_path / "loaded"), assign=True)
@@ -195,7 +195,7 @@ def test_an_ordinary_loop_pays_for_no_checksum(model, scheduler, path, tmp_path)
             optimizer.step()
         model[0].weight.data.clamp_(-1, 1)
         safetensors.save_file(model.state_dict(), tmp_path / "saved")
-    settle(model, scheduler, path)
+    settle(model, scheduler)
     assert count_checksums(model, scheduler) == 0
     step(model, scheduler, "in the block", model[0].weight.data_ptr)
     assert count_checksums(model, scheduler) > 0
@@ -327,11 +327,11 @@ REBINDINGS = [
 
 @pytest.mark.parametrize("layer", REBINDINGS)
 def test_backward_follows_new_data_as_plain_autograd_does(way, layer):
-    way.check(layer, departs=True)
+    way.check(layer)
 
 
 @pytest.mark.parametrize("moment", ["in the block", "in a hook", "after the block"])
-def test_new_data_that_first_comes_in_a_late_step(model, path, moment):
+def test_new_data_that_first_comes_in_a_late_step(model, moment):
     def forward(model, x):
         held[:] = [model[0](x)]
         return model[2:](held[0].sin())

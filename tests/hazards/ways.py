@@ -11,14 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from recomputed._native import build
 from tests.scheduler.leftovers import assert_nothing_held
 from tests.support import assert_identical, offloading, recomputing, scheduler_with
 
 N = 32
 TENSOR_BYTES = 4 * N * N
 DEPTH = 4
-NO_STORAGE = "a tensor has no storage"
 
 
 class Model:
@@ -73,13 +71,8 @@ class Way:
         setup=None,
         after=None,
         around=contextlib.nullcontext,
-        departs=False,
-        excuse=None,
     ):
-        """`setup(model)` runs before the block. `after(model, loss)` runs after it, in place of backward.
-
-        The last step has to be native, unless it `departs` from its script, or stays in Python for `excuse`.
-        """
+        """`setup(model)` runs before the block. `after(model, loss)` runs after it, in place of backward."""
 
         def step(context, seed):
             model = Model(self.device, seed)
@@ -95,16 +88,10 @@ class Way:
             return loss.detach(), model.outcome()
 
         self.start(lambda scheduler: step(scheduler, 0))
-        is_native = build.load() is not None
-        steps = (3 if self.name == "planner" else 2) + is_native * (2 if self.name == "planner" else 1)
-        for seed in range(steps + is_native * self.learning_steps):
+        for seed in range((5 if self.name == "planner" else 3) + self.learning_steps):
             assert_identical(step(self.scheduler, seed), step(contextlib.nullcontext(), seed))
             report = self.assert_evicted()
             assert_nothing_held(self.scheduler)
-        if is_native and self.name == "recompute" and not departs:
-            assert (report.path, self.scheduler._steps.last.log.obstacle) == (
-                ("python", excuse) if excuse else ("native", None)
-            )
         assert self.name != "planner" or report.predicted_peak_bytes is not None
         return report
 
@@ -118,7 +105,7 @@ class Way:
             flush_autograd_queue(self.device)
             model.seen.append(loss.detach())
 
-        self.check(layer, backward, departs=True)
+        self.check(layer, backward)
 
     def start(self, step):
         self.close()

@@ -2,7 +2,6 @@ import sys
 
 import pytest
 
-from recomputed import _compat
 from tests.managed import loops
 
 
@@ -12,10 +11,3 @@ def starved():
         pytest.skip("maps a file over a tensor's memory")
     with loops.starving():
         yield
-
-
-@pytest.fixture
-def path(path):
-    if path == "python" and _compat.swap_memory is None:
-        pytest.skip("this torch needs the native path for manage()")
-    return path

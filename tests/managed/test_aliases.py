@@ -18,7 +18,6 @@ from tests.scheduler import launch
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.usefixtures("starved")
-needs_native = pytest.mark.parametrize("path", ["native"], indirect=True)
 
 
 def net_on(*tensors):
@@ -31,7 +30,7 @@ def net_on(*tensors):
 @pytest.mark.parametrize("wrap", [torch.from_numpy, torch.from_dlpack])
 @pytest.mark.parametrize("second_row", [0, WIDTH // 2, WIDTH], ids=["the same", "overlapping", "adjacent"])
 @pytest.mark.parametrize("is_torchs", [False, True])
-def test_weights_on_one_array_train_as_they_do_plainly(wrap, second_row, is_torchs, path):
+def test_weights_on_one_array_train_as_they_do_plainly(wrap, second_row, is_torchs):
     def run(budget):
         table = torch.randn(2 * WIDTH, WIDTH, generator=torch.Generator().manual_seed(1)) / 10
         array = np.from_dlpack(table) if is_torchs else table.numpy().copy()
@@ -69,7 +68,7 @@ def by_torch(path):
 
 
 @pytest.mark.parametrize("mapped", [by_numpy, by_mmap, by_torch])
-def test_a_shared_file_gets_each_update_and_its_writes_reach_the_weight(mapped, tmp_path, path):
+def test_a_shared_file_gets_each_update_and_its_writes_reach_the_weight(mapped, tmp_path):
     def run(budget):
         file = tmp_path / f"weight-{bool(budget)}"
         file.write_bytes(np.full(WIDTH * WIDTH, 0.01, "float32").tobytes())
@@ -114,10 +113,9 @@ def test_the_error_says_what_cannot_move(tmp_path, monkeypatch):
         RecomputeScheduler(on_disk(total=(1 << 30) - WEIGHT_BYTES)).manage(model)
 
 
-@needs_native
 @pytest.mark.parametrize("call", ["pwritev", "preadv"], ids=["as it leaves", "as it comes back"])
 @pytest.mark.parametrize("is_on_a_thread", [True, False])
-def test_a_write_through_an_alias_in_the_middle_of_a_move_is_kept(call, is_on_a_thread, path, monkeypatch):
+def test_a_write_through_an_alias_in_the_middle_of_a_move_is_kept(call, is_on_a_thread, monkeypatch):
     loop, copy, writes = start(on_disk()), getattr(os, call), []
     weights = list(loop.model.parameters())
     arrays = [np.from_dlpack(weight.detach()) for weight in weights]
@@ -148,8 +146,7 @@ def test_a_write_through_an_alias_in_the_middle_of_a_move_is_kept(call, is_on_a_
     assert all(map(is_in_a_file, weights))
 
 
-@needs_native
-def test_a_thread_that_never_stops_writing_loses_nothing(path):
+def test_a_thread_that_never_stops_writing_loses_nothing():
     loop, is_done, count = start(on_disk()), threading.Event(), 0
     loop.model.register_buffer("counts", torch.zeros(1 << 16, dtype=torch.int64))
     array = loop.model.counts.numpy()
@@ -171,7 +168,6 @@ def test_a_thread_that_never_stops_writing_loses_nothing(path):
     assert count and (array == count).all()
 
 
-@needs_native
 @pytest.mark.parametrize(
     ("how", "with_faulthandler", "number"),
     [
@@ -180,7 +176,7 @@ def test_a_thread_that_never_stops_writing_loses_nothing(path):
         ("signal", "before", signal.SIGBUS),
     ],
 )
-def test_the_programs_own_fault_still_ends_it_and_reaches_its_handler(how, with_faulthandler, number, path):
+def test_the_programs_own_fault_still_ends_it_and_reaches_its_handler(how, with_faulthandler, number):
     finished = launch.run("crashing", how, with_faulthandler, module=faults.__name__, timeout=200)
     assert finished.returncode == -number
     assert finished.stderr.count("Fatal Python error") == (with_faulthandler != "never")

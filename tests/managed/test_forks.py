@@ -59,7 +59,7 @@ def halve_unannounced(loop):
         weight.detach().numpy()[:] *= 0.5
 
 
-def test_each_child_sees_its_own_step_however_the_parent_writes(path):
+def test_each_child_sees_its_own_step_however_the_parent_writes():
     def run(loop):
         with contextlib.ExitStack() as children:
             for _ in range(3):
@@ -76,7 +76,7 @@ def test_each_child_sees_its_own_step_however_the_parent_writes(path):
     assert all(map(is_in_a_file, loop.model.parameters()))
 
 
-def test_a_child_changes_nothing_in_the_parent(path):
+def test_a_child_changes_nothing_in_the_parent():
     loop = start(on_disk())
     loop.step()
     loop.backward()
@@ -93,7 +93,7 @@ def test_a_child_changes_nothing_in_the_parent(path):
     assert_identical(tensors_of(loop), before)
 
 
-def test_a_handler_that_forks_in_the_middle_of_a_move(monkeypatch, path):
+def test_a_handler_that_forks_in_the_middle_of_a_move(monkeypatch):
     loop, write = start(on_disk()), home_file.HomeFile.write
     loop.step()
     weights = dict(loop.model.state_dict())
@@ -125,7 +125,7 @@ def files_in(folder):
         return opened | {int(line.split()[4]) for line in maps if f"{folder}/" in line}
 
 
-def test_the_workers_of_each_epoch_leave_no_file_behind(tmp_path, path):
+def test_the_workers_of_each_epoch_leave_no_file_behind(tmp_path):
     gc.collect()
     loop = start(on_disk(disk_dir=tmp_path))
     for _ in range(3):

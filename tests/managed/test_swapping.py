@@ -39,7 +39,7 @@ def converting(model):
 
 
 @pytest.mark.parametrize("change", [swapping_two, swapping_in, loading, converting])
-def test_managed_weights_and_gradients_can_be_swapped_and_are_managed_afterwards(change, path):
+def test_managed_weights_and_gradients_can_be_swapped_and_are_managed_afterwards(change):
     def run(loop):
         for _ in range(2):
             change(loop.model)
@@ -51,7 +51,7 @@ def test_managed_weights_and_gradients_can_be_swapped_and_are_managed_afterwards
     assert_identical(run(loop), run(start()))
     loop.optimizer.zero_grad()
     loop.backward()
-    assert is_in_a_file(loop.model.layers[2].weight.grad) or path == "python"
+    assert is_in_a_file(loop.model.layers[2].weight.grad)
     loop.optimizer.step()
     assert all(map(is_in_a_file, loop.model.parameters()))
 

@@ -80,21 +80,10 @@ def btrfs(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_btrfs_disk_that_fills_up_leaves_the_reserved_space_usable(btrfs, path):
+def test_a_btrfs_disk_that_fills_up_leaves_the_reserved_space_usable(btrfs):
     assert launch.result_of("on_a_full_disk", btrfs, module=faults.__name__) == [True, ""]
 
 
-@pytest.mark.parametrize("path", ["native"], indirect=True)
-def test_a_full_disk_that_has_to_copy_on_write_costs_only_room(btrfs, path):
+def test_a_full_disk_that_has_to_copy_on_write_costs_only_room(btrfs):
     is_exact, warning = launch.result_of("on_a_full_disk", btrfs, "copying", module=faults.__name__)
     assert is_exact and "No space left" in warning
-
-
-def test_zfs_is_refused_without_the_native_path(monkeypatch, path):
-    mount = types.SimpleNamespace(mountpoint="/", device="pool", fstype="zfs")
-    monkeypatch.setattr("psutil.disk_partitions", lambda all: [mount])
-    loop = start(on_disk())
-    assert is_in_a_file(loop.model.head.weight) == (path == "native")
-    if path == "python":
-        with pytest.warns(RuntimeWarning, match="cannot reserve space.*another disk_dir"):
-            loop.step()

@@ -115,7 +115,7 @@ def with_regions_and_autocast(loop):
         *(with_backward_after_the_block, with_no_block, with_regions_and_autocast),
     ],
 )
-def test_an_unedited_program_gets_the_plain_results(program, path):
+def test_an_unedited_program_gets_the_plain_results(program):
     def run(loop):
         return program(loop), loop.outcome()
 
@@ -125,7 +125,7 @@ def test_an_unedited_program_gets_the_plain_results(program, path):
     assert all(offloaded_bytes(loop.block.report()))
 
 
-def test_replays_read_weights_that_are_away_and_steps_still_repeat_natively(path):
+def test_replays_read_weights_that_are_away_and_steps_still_repeat_natively():
     expected = start()
     expected.step(7)
     loop = start()
@@ -134,7 +134,7 @@ def test_replays_read_weights_that_are_away_and_steps_still_repeat_natively(path
     loop.step(7)
     assert_identical(loop.model.state_dict(), expected.model.state_dict())
     report = loop.block.report()
-    assert report.path == path and report.recomputed_bytes
+    assert report.recomputed_bytes
     assert offloaded_bytes(report) == (20 * WEIGHT_BYTES, 10 * WEIGHT_BYTES, 11 * WEIGHT_BYTES)
     assert "in a tier" in str(report)
 
@@ -362,7 +362,7 @@ def test_a_write_that_fails_later_in_the_system_is_loud_before_the_results_are_u
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_signals_exception_at_any_line_of_a_move_loses_nothing(path):
+def test_a_signals_exception_at_any_line_of_a_move_loses_nothing():
     files = {module.__file__ for module in (homes, mapped_homes, pages)}
     for line in itertools.count():
         model = torch.nn.Linear(256, 256, bias=False)

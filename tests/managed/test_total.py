@@ -5,11 +5,10 @@ import sys
 
 import pytest
 
-from recomputed._native import build
 from tests.scheduler import launch
 from tests.support import MiB
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or build.load() is None, reason="needs the pool")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the pool")
 
 result_of = functools.partial(launch.result_of, module="tests.managed.jobs")
 

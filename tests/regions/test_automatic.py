@@ -61,19 +61,18 @@ def train(model, scope, steps, rows=64):
             model(rows).backward()
 
 
-def test_the_first_step_fits_and_is_exact(path):
+def test_the_first_step_fits_and_is_exact():
     model = Model()
     assert assert_exact(model, step, third_of(model), 3).recomputed_bytes
 
 
-def test_later_steps_are_native_and_leave_the_modules_as_they_were(path):
+def test_later_steps_are_native_and_leave_the_modules_as_they_were():
     model, plain = Model(), Model()
     plain.load_state_dict(model.state_dict())
     scheduler = third_of(model)
     for each, scope in ((model, scheduler), (plain, contextlib.nullcontext())):
         torch.manual_seed(0)
         train(each, scope, 7)
-    assert scheduler.report().path == path
     assert all(
         torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), plain.parameters(), strict=True)
     )

@@ -20,8 +20,4 @@ def assert_clean(scheduler):
 
 def assert_nothing_held(scheduler):
     # A report is about what a step did, so what is left after it has to be read from where it is kept.
-    for runtime in scheduler._steps._runtimes.values():
-        table, step = runtime.ledger.table, runtime.current_step()
-        assert (table.used_bytes, len(table.held), len(table.shared), len(table.in_tier)) == (0, 0, 0, 0)
-        if step is not None and step.native is not None:
-            assert not (step.native.run.values_in_use() or step.native.parcels)
+    assert all(runtime.engine.is_empty for runtime in scheduler._steps.runtimes)

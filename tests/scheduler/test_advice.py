@@ -148,7 +148,7 @@ def test_a_budget_that_thrashes_warns_once_and_names_one_that_does_not(monkeypat
     assert said_under(re.search(r"activations=(\S+ [KM]iB)", str(warning.message))[1]) == []
 
 
-def test_an_allocation_that_nothing_could_make_room_for_teaches_nothing(path):
+def test_an_allocation_that_nothing_could_make_room_for_teaches_nothing():
     def absurd(*args, **kwargs):
         raise torch.OutOfMemoryError("Tried to allocate 4096.00 GiB")
 
@@ -166,7 +166,7 @@ def test_an_allocation_that_nothing_could_make_room_for_teaches_nothing(path):
     assert scheduler.report().recomputed_bytes == 0
 
 
-def test_after_backward_runs_out_of_memory_the_next_steps_keep_less_for_a_while(path):
+def test_after_backward_runs_out_of_memory_the_next_steps_keep_less_for_a_while():
     layers, scheduler = [nn.Linear(64, 64) for _ in range(12)], RecomputeScheduler("90%")
 
     def step(most_alive):

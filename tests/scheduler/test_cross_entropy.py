@@ -66,12 +66,11 @@ def upcast(logits, target):
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 4.5), (torch.bfloat16, 6.5)])
-def test_bytes_for_each_logit(path, dtype, most):
+def test_bytes_for_each_logit(dtype, most):
     assert bytes_a_logit(upcast, contextlib.nullcontext(), dtype) > 12
     scheduler = tight()
     for _ in range(4):
         assert bytes_a_logit(upcast, scheduler, dtype) < most
-    assert scheduler.report().path == path
 
 
 def test_with_room_to_spare_the_loss_is_left_alone():
@@ -126,7 +125,7 @@ def test_under_autocast(dtype, device):
 
 
 @pytest.mark.parametrize("hold", [lambda t: t, torch.Tensor.detach, torch.Tensor.untyped_storage])
-def test_logits_that_the_program_holds_are_not_overwritten(path, hold):
+def test_logits_that_the_program_holds_are_not_overwritten(hold):
     def loss_of(logits, target):
         held.append((hold(logits), logits.detach().clone()))
         return F.cross_entropy(logits, target)
@@ -138,7 +137,7 @@ def test_logits_that_the_program_holds_are_not_overwritten(path, hold):
         assert torch.equal(logits, copy)
 
 
-def test_backward_twice(path):
+def test_backward_twice():
     check(upcast, 3, backward=lambda loss, _: [loss.backward(retain_graph=keeps) for keeps in (True, False)])
 
 
@@ -162,7 +161,7 @@ def test_a_target_out_of_range_is_torchs_error(device):
 
 
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this torch has no fused loss")
-def test_torchs_fused_loss(path):
+def test_torchs_fused_loss():
     def loss_of(logits, target):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=64)
         return F.linear_cross_entropy(

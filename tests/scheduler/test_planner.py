@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from recomputed._graph.log import ValueInfo
-from recomputed._graph.rows import Action
+from recomputed._graph.log import Action, ValueInfo
 from recomputed._plan.pattern import Pattern
 from recomputed._plan.planner import make_plan
 from recomputed._plan.side_stream import SideStreamTrial

@@ -31,11 +31,11 @@ def model():
 
 
 @contextlib.contextmanager
-def settled(model, step, path, policy=Policy.PREFER_CPU_OFFLOAD):
+def settled(model, step, policy=Policy.PREFER_CPU_OFFLOAD):
     """A scheduler whose steps offload, and go by `path`."""
     with contextlib.closing(spilling(policy=policy)) as scheduler:
         report = assert_exact(model, step, scheduler, SETTLING_STEPS)
-        assert report.offloaded_bytes and report.path == path
+        assert report.offloaded_bytes
         yield scheduler
 
 
@@ -44,8 +44,8 @@ def saved_bytes_in(report):
 
 
 @pytest.mark.parametrize("fault", WRITE_FAULTS.values(), ids=WRITE_FAULTS)
-def test_a_write_that_failed_is_not_reported_as_offloaded(model, path, fault):
-    with settled(model, train(128), path) as scheduler:
+def test_a_write_that_failed_is_not_reported_as_offloaded(model, fault):
+    with settled(model, train(128)) as scheduler:
         before = scheduler.report()
         with fault():
             report = assert_exact(model, train(128), scheduler)
@@ -54,15 +54,15 @@ def test_a_write_that_failed_is_not_reported_as_offloaded(model, path, fault):
     assert saved_bytes_in(report) == saved_bytes_in(before)
 
 
-def test_the_writes_before_a_failure_still_count(model, path):
-    with settled(model, train(128), path) as scheduler, failing("write", after=1):
+def test_the_writes_before_a_failure_still_count(model):
+    with settled(model, train(128)) as scheduler, failing("write", after=1):
         report = assert_exact(model, train(128), scheduler)
     assert report.offloaded_bytes == report.disk_written_bytes > 0
 
 
 @pytest.mark.parametrize("cause", WRITE_FAULTS)
-def test_a_budget_error_names_the_failure_and_advises_no_tier(model, path, cause):
-    with settled(model, opaque_step, path) as scheduler, WRITE_FAULTS[cause]():
+def test_a_budget_error_names_the_failure_and_advises_no_tier(model, cause):
+    with settled(model, opaque_step) as scheduler, WRITE_FAULTS[cause]():
         for _ in range(3):  # One meets the fault, one tries the disk again, and one waits.
             with pytest.raises(BudgetError, match=f"Offloading has failed: .*{cause}") as caught:
                 outcome(model, opaque_step, scheduler)
@@ -78,8 +78,8 @@ def test_a_budget_error_advises_a_tier_only_where_there_is_none(model, disk):
 
 
 @pytest.mark.parametrize("step", [train(128), opaque_step], ids=["could recompute", "needs the disk"])
-def test_a_disk_that_recovers_is_used_again_and_each_outage_warns_once(model, path, step):
-    with settled(model, step, path) as scheduler:
+def test_a_disk_that_recovers_is_used_again_and_each_outage_warns_once(model, step):
+    with settled(model, step) as scheduler:
         before = scheduler.report()
         for _ in range(2):
             with warned_once(), failing("write"):
@@ -92,7 +92,6 @@ def test_a_disk_that_recovers_is_used_again_and_each_outage_warns_once(model, pa
                         outcome(model, step, scheduler)
                 report = assert_exact(model, step, scheduler)
             assert report.disk_written_bytes and report.offloaded_bytes == before.offloaded_bytes
-            assert report.path == path
 
 
 def test_a_budget_error_says_that_the_tiers_are_full(model):

@@ -7,7 +7,6 @@ from decimal import Decimal
 
 import pytest
 
-from recomputed._native import build
 from tests.scheduler import launch
 from tests.support import MiB
 
@@ -16,13 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 result_of = functools.partial(launch.result_of, module="tests.scheduler.total_jobs")
 
 
-@pytest.fixture
-def pool():
-    if build.load() is None:
-        pytest.skip("RECOMPUTED_NATIVE=0")
-
-
-def test_the_error_comes_before_the_allocation_and_its_figures_add_up(pool):
+def test_the_error_comes_before_the_allocation_and_its_figures_add_up():
     outcomes = result_of("around_the_logits")
     assert [(mib, peak) for mib, peak, _ in outcomes if peak > mib * MiB] == []
     errors = {mib: error for mib, _, error in outcomes if error}
@@ -34,17 +27,10 @@ def test_the_error_comes_before_the_allocation_and_its_figures_add_up(pool):
 
 
 @pytest.mark.parametrize("disk", ["0", "1GiB"])
-def test_what_a_replay_or_a_read_allocates_stays_under_total(pool, disk):
+def test_what_a_replay_or_a_read_allocates_stays_under_total(disk):
     excesses, has_fitted = zip(*result_of("with_large_masks", disk), strict=True)
     assert max(excesses) <= 0
     assert all(has_fitted[-3:])
-
-
-def test_without_the_pool_a_step_that_passes_total_says_so(monkeypatch):
-    monkeypatch.setenv("RECOMPUTED_NATIVE", "0")
-    finished = launch.run("around_the_logits", module="tests.scheduler.total_jobs")
-    assert finished.returncode == 0
-    assert re.search(r"The process reached .* during a step", finished.stderr)
 
 
 def test_following_the_advice_fits_soon_and_does_not_overshoot():
@@ -61,7 +47,7 @@ def test_an_optimizer_that_passes_total_gets_one_warning_with_the_real_peak():
     assert reached_mib == pytest.approx(outcome["peak"] / MiB, abs=8)
 
 
-def test_the_report_splits_the_peak_that_the_kernel_saw(pool):
+def test_the_report_splits_the_peak_that_the_kernel_saw():
     outcome = result_of("with_an_optimizer", 400)
     report, weights = outcome["report"], outcome["weights"]
     assert outcome["warnings"] == []
@@ -94,7 +80,7 @@ def test_other_threads_and_forked_workers_are_not_refused_memory():
     assert "during a step" in warning
 
 
-def test_an_estimate_needs_little_memory_and_its_total_fits_closely(pool):
+def test_an_estimate_needs_little_memory_and_its_total_fits_closely():
     outcome = result_of("estimated")
     peak, error = outcome["peak"]
     assert outcome["estimate's peak"] < 0.75 * outcome["plain"]

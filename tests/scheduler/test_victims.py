@@ -1,41 +1,28 @@
-"""What the ledger evicts when the plan has left it short."""
+"""What the ledger evicts when no plan tells it."""
 
-import math
-
-import pytest
 import torch
 
-from recomputed._graph.log import Log, ValueInfo
-from recomputed._memory.values import HELD, Value
-from recomputed._memory.victims import Victims
-from tests.models import Stack
-from tests.support import KiB, assert_exact, scheduler_with
+from tests.models import WIDTH, Stack, train
+from tests.support import assert_exact, saved_bytes, scheduler_with
 
 
-@pytest.mark.parametrize(("ticks_to_cheap", "victim"), [(math.inf, "cheap"), (500, "cheap"), (1, "dear")])
-def test_the_cheapest_goes_unless_it_is_wanted_back_at_once(ticks_to_cheap, victim):
-    prices, ticks = {"cheap": 1.0, "dear": 3.0}, {"cheap": ticks_to_cheap, "dear": 500}
-    victims = Victims()
-    for index, label in enumerate(prices):
-        victims.add(
-            Value(
-                Log(), index, ValueInfo(index, label, KiB), KiB, state=HELD, storage=torch.UntypedStorage(KiB)
-            )
-        )
-    value, _ = victims.choose(lambda v: prices[v.info.label], lambda v: ticks[v.info.label], 8 * KiB)
-    assert value.info.label == victim
+def test_among_equals_it_drops_what_backward_needs_last():
+    model = Stack(layers=12)
+    report = assert_exact(model, train(256), scheduler_with(saved_bytes(model, train(256)) * 3 // 4))
+    dropped = sorted(int(each.name.split(".")[1]) for each in report.modules if each.recomputed_bytes)
+    assert dropped and dropped[-1] < 9
 
 
-def test_the_last_step_tells_how_soon_each_value_is_wanted(device):
-    scheduler, distances = scheduler_with(), []
-
+def test_it_drops_a_cheap_result_before_a_matmuls():
     def step(model):
-        loss = model(16)
-        if (last := scheduler._steps.last) is not None and last.table.held:
-            distances.append([last.ledger._ticks_to_use(v) for v in last.table.held if v.saves])
-        loss.backward()
+        x = torch.randn(256, WIDTH)
+        for linear in model:
+            x = linear(x).sin()
+        x.sum().backward()
 
-    assert_exact(Stack().to(device), step, scheduler, 2)
-    first, second = distances
-    assert set(first) == {math.inf}
-    assert math.inf > second[0] > second[len(second) // 2] > second[-1] >= 0
+    model = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(12))
+    scheduler = scheduler_with(saved_bytes(model, step) * 3 // 4)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        assert_exact(model, step, scheduler)
+    replays = (event for event in profile.events() if event.name == "recomputed::replay")
+    assert {child.name for event in replays for child in event.cpu_children} == {"aten::sin"}

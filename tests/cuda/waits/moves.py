@@ -3,11 +3,11 @@
 import contextlib
 
 import torch
+from recomputed._memory.table import Table
+from recomputed._memory.values import Value
 
 from offload import Store, device_for
 from recomputed._graph.log import ValueInfo
-from recomputed._memory.table import Table
-from recomputed._memory.values import Value
 from tests.cuda.card import reuse_freed_blocks
 from tests.cuda.waits.programs import NBYTES, SIDE
 from tests.support import MiB

@@ -5,6 +5,8 @@ import contextlib
 import functools
 
 import torch
+from recomputed._memory.restore import restore_ahead
+from recomputed._memory.verify import Verifier
 
 from recomputed import (
     CheckpointPolicy,
@@ -13,8 +15,6 @@ from recomputed import (
     recompute_handle,
     recompute_handle_collector_ctx,
 )
-from recomputed._memory.restore import restore_ahead
-from recomputed._memory.verify import Verifier
 from tests.cuda.card import move_to, reuse_freed_blocks
 from tests.models import Opaque
 from tests.support import MiB, scheduler_with
@@ -347,7 +347,6 @@ def replayed_ahead_natively(p):
     with p.scheduler:
         (p.weight + 1).sin().exp().sum().backward()
     assert p.scheduler.report().replays_ahead
-    assert p.step < 2 or p.scheduler.report().path == "native"
 
 
 @program(dropped=[aten.add.Tensor], steps=3)
@@ -357,7 +356,6 @@ def departs_after_a_replay_ahead(p):
         if p.step == 2:
             middle.register_hook(lambda _: p.scheduler._steps.last.hand_over())
         middle.exp().sum().backward()
-    assert p.step < 2 or p.scheduler.report().path == "mixed"
 
 
 @program(offloaded=[aten.add.Tensor], steps=3)

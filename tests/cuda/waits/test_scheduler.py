@@ -8,13 +8,13 @@ import sys
 from unittest import mock
 
 import pytest
+from recomputed._memory.table import Table
+from recomputed._memory.values import Value
 
 import recomputed
 from offload import Transfer
 from recomputed import _compat
 from recomputed._memory.streams import Streams
-from recomputed._memory.table import Table
-from recomputed._memory.values import Value
 from recomputed._step.caller import Caller
 from tests.cuda.card import skip_without_side_stream
 from tests.cuda.waits import moves, programs

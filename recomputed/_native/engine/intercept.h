@@ -1,0 +1,173 @@
+// Takes ops and saved tensors on their way to Python, and hands them to the step that they belong to.
+//
+// A thread with an open block has a dispatch mode on its stack. That is only a switch: it turns on the
+// dispatcher's Python key, where each op that the mode has once seen has the kernel below. So code outside a
+// block pays nothing, and the kernel gets factories and sparse ops too, and none from inside another kernel.
+#pragma once
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/library.h>
+
+#include "saved.h"
+
+namespace recomputed {
+
+// A block's step. It has none until a tensor that needs a gradient has named the device.
+struct Slot : Counted {
+  Ref<Step> step;
+};
+
+// The C++ side of a `ThreadHooks` of `_step/hooks.py`, which owns it.
+class Router : public Counted {
+ public:
+  Router(py::handle hooks, py::object announced) : hooks_(hooks), announced_(std::move(announced)) {
+    hooks_type = Py_TYPE(hooks.ptr());
+    all()[hooks.ptr()] = this;
+  }
+  ~Router() override { all().erase(hooks_.ptr()); }
+
+  static inline std::atomic<PyTypeObject*> hooks_type = nullptr;
+  // That of the block which has the whole thread. Without one, Python says which task is running.
+  Ref<Slot> slot;
+
+  static Router& of(PyObject* hooks) { return *all().at(hooks); }
+
+  Ref<Slot> current_slot() const {
+    if (slot) return slot;
+    const py::object found = hooks_.attr(NAME(current_slot))();
+    return found.is_none() ? nullptr : found.cast<Ref<Slot>>();
+  }
+
+  Ref<Step> step_for(c10::ArrayRef<c10::IValue> args) const {
+    const Ref<Slot> current = current_slot();
+    if (current && !current->step && c10::GradMode::is_enabled())
+      for_each_tensor(args, [&](const Tensor& tensor, Place) {
+        if (!current->step && tensor.requires_grad()) hooks_.attr("begin_step")(tensor);
+      });
+    return current ? current->step : nullptr;
+  }
+
+  // The usual save needs no Python.
+  py::object pack(py::handle object) const {
+    const Tensor& tensor = THPVariable_Unpack(object.ptr());
+    const Ref<Slot> current = current_slot();
+    const Ref<Step> step = current ? current->step : nullptr;
+    if (step && step->device.has(tensor) && !is_true(announced_.attr(NAME(tensors)))) {
+      const bool is_weight = is_parameter(tensor) && base_or_self(tensor).is_leaf();
+      if (is_weight || (tensor.requires_grad() && tensor.storage().resizable())) {
+        py::object saved = Saved::pack(*step, tensor);
+        if (!saved.is_none()) return saved;
+        return is_weight ? Saved::keep_weight(*step, tensor) : hooks_.attr("keep")(object);
+      }
+    }
+    return hooks_.attr(NAME(pack_in_python))(object);
+  }
+
+ private:
+  static ska::flat_hash_map<PyObject*, Router*>& all() {
+    static auto* routers = new ska::flat_hash_map<PyObject*, Router*>;
+    return *routers;
+  }
+
+  const py::handle hooks_;
+  const py::object announced_;
+};
+
+inline PyObject* pack_hook(PyObject*, PyObject* const* hooks_and_tensor, Py_ssize_t) {
+  return guarded([&] { return Router::of(hooks_and_tensor[0]).pack(hooks_and_tensor[1]); });
+}
+
+inline PyObject* unpack_hook(PyObject*, PyObject* packed) {
+  return guarded([&] {
+    if (Py_TYPE(packed) == Saved::type) return Saved::of(packed).unpack();
+    static const py::handle in_python = py::object(py::module_::import("recomputed._memory.packed").attr("unpack")).release();
+    return in_python(py::handle(packed));
+  });
+}
+
+class Interceptor : public c10::OperatorKernel {
+ public:
+  // Returns whether the op now comes here. Registrations last as long as the process, since another thread
+  // may be inside one at any time.
+  static bool install(const Op& op) {
+    static const bool is_listening = (new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>())), true);
+    const auto& name = op.handle.operator_name();
+    if (Interceptor* known = find(name)) return known->op_ = &op, is_listening;
+    if (op.handle.hasKernelForDispatchKey(kKey)) return false;
+    auto kernel = std::unique_ptr<Interceptor>(new Interceptor(op));
+    {
+      const std::lock_guard guard(mutex_);
+      by_name()[name] = kernel.get();
+    }
+    auto* library = new torch::Library(torch::Library::IMPL, std::string(*name.getNamespace()), kKey, __FILE__, __LINE__);
+    library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+    return true;
+  }
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
+    const Op* op = op_;
+    PyObject* hooks = op ? hooks_for(torch::jit::last(*stack, op->argument_count)) : nullptr;
+    if (!hooks) return to_python_.callBoxed(handle, keys, stack);
+
+    const auto mode = Modes::pop_stack();
+    auto restore = c10::make_scope_exit([&] { Modes::push_non_infra_mode_onto_stack(mode); });
+    auto kernel = [&](bool shows_inner_ops) {
+      if (Modes::stack_len() && !shows_inner_ops) return to_python_.callBoxed(handle, keys, stack);
+      if (shows_inner_ops) Modes::push_non_infra_mode_onto_stack(mode);
+      auto hide = c10::make_scope_exit([&] { shows_inner_ops ? void(Modes::pop_stack()) : void(); });
+      handle.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    };
+    // Forward mode is off in a custom Function. There a view may be the only sign that a kernel is about to
+    // get the tensor.
+    const auto& autograd = c10::AutogradState::get_tls_state();
+    if (is_unobserved || (op->is_view && (autograd.get_fw_grad_mode() || autograd.get_inference_mode())))
+      return kernel(false);
+    {
+      const py::gil_scoped_acquire gil;
+      const Ref<Step> step = Router::of(hooks).step_for(torch::jit::last(*stack, op->argument_count));
+      if (step && !(op->is_view && step->in_ordinary_code())) return step->call(*op, *stack, kernel);
+    }
+    kernel(false);
+  }
+
+ private:
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  static constexpr auto kKey = c10::DispatchKey::Python;
+
+  // A custom op that is defined anew may have another schema, so the mode has to see it again.
+  struct Listener : c10::OpRegistrationListener {
+    void onOperatorRegistered(const c10::OperatorHandle&) override {}
+    void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
+      if (Interceptor* known = find(handle.operator_name())) known->op_ = nullptr;
+    }
+  };
+
+  explicit Interceptor(const Op& op) : op_(&op), to_python_(op.handle.getComputedKernelForDispatchKey(kKey)) {}
+
+  static std::unordered_map<c10::OperatorName, Interceptor*>& by_name() {
+    static auto* interceptors = new std::unordered_map<c10::OperatorName, Interceptor*>;
+    return *interceptors;
+  }
+
+  static Interceptor* find(const c10::OperatorName& name) {
+    const std::lock_guard guard(mutex_);
+    const auto found = by_name().find(name);
+    return found == by_name().end() ? nullptr : found->second;
+  }
+
+  // Null unless the scheduler's mode is the next to see this op.
+  static PyObject* hooks_for(c10::ArrayRef<c10::IValue> args) {
+    if (!Modes::stack_len()) return nullptr;
+    const auto& mode = Modes::get_stack_at(Modes::stack_len() - 1);
+    PyObject* hooks = mode->ptr(&mode->pyinterpreter());
+    bool is_ours = Py_TYPE(hooks) == Router::hooks_type;
+    // A subclass first turns the op into ops on ordinary tensors, and those come back here.
+    for_each_tensor(args, [&](const Tensor& tensor, Place) { is_ours &= !tensor.key_set().has(kKey); });
+    return is_ours ? hooks : nullptr;
+  }
+
+  static inline std::mutex mutex_;
+  std::atomic<const Op*> op_;
+  const c10::SafeKernelFunction to_python_;
+};
+}  // namespace recomputed

@@ -1,0 +1,125 @@
+// What the engine knows of an op. The rules are Python's (`_record/ops.py`), and this is a copy of its answers.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+
+#include <cstring>
+#include <limits>
+
+#include "../tensors.h"
+
+namespace recomputed {
+
+struct Op {
+  // It lives as long as the process, like the `described` that it is made from.
+  explicit Op(py::handle described) : python(described), handle(handle_of(described)) {
+    for (py::handle name : python.attr("written")) written.push_back(position_of(python, name));
+    if (py::object seeded = unless_none(python.attr("taking_generator")())) {
+      seeded_handle = handle_of(seeded);
+      seeded_position = position_of(seeded, py::str("generator"));
+    }
+  }
+
+  const py::handle python;
+  const c10::OperatorHandle handle;
+  const size_t argument_count = handle.schema().arguments().size();
+  c10::SmallVector<int, 2> written;
+  const int switch_position = position_of(python, python.attr("switch"));
+  const int generator_position = position_of(python, py::str("generator"));
+  // The op itself if it can be given a generator, or else its overload that can, as `rand` has one.
+  std::optional<c10::OperatorHandle> seeded_handle;
+  int seeded_position = -1;
+
+#define FLAG(name) const bool name = is_true(python.attr(#name))
+  FLAG(is_view);
+  FLAG(reshapes);
+  FLAG(is_foreign);
+  FLAG(is_collective);
+  FLAG(is_replayable);
+  FLAG(is_random);
+  FLAG(is_atomic);
+  FLAG(is_tuned);
+  FLAG(is_erratic);
+  FLAG(is_stateful);
+  FLAG(is_batch_norm);
+  FLAG(is_attention);
+  FLAG(calls_ops);
+  FLAG(is_in_place);
+  FLAG(ignores_first_bytes);
+  FLAG(overwrites_first);
+  FLAG(fills_outputs);
+  FLAG(is_light);
+  FLAG(is_repeatable);
+  FLAG(flops);
+#undef FLAG
+
+  bool is_switched_on(c10::ArrayRef<c10::IValue> args) const {
+    if (switch_position < 0) return false;
+    const c10::IValue& value = args[switch_position];
+    return value.isBool() ? value.toBool() : value.isDouble() && value.toDouble() != 0;
+  }
+
+  // Whether it writes the arguments in `written`.
+  bool writes(bool is_switched_on) const { return !reshapes && (is_switched_on || !is_batch_norm); }
+
+  bool repeats_bits(c10::Device device, bool is_switched_on) const {
+    const auto& context = at::globalContext();
+    if (is_tuned && device.is_cuda() && context.benchmarkCuDNN()) return false;
+    // With `warn_only`, an op that has no deterministic kernel just runs the other.
+    if (is_atomic && (!context.deterministicAlgorithms() || context.deterministicAlgorithmsWarnOnly()))
+      return device.is_cpu() && !is_switched_on;
+    return !is_erratic;
+  }
+
+  std::string name() const { return py::str(python); }
+
+ private:
+  static c10::OperatorHandle handle_of(py::handle described) {
+    auto [name, overload] = described.attr("names").cast<std::pair<std::string, std::string>>();
+    return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  }
+
+  static int position_of(py::handle described, py::handle name) {
+    return described.attr("positions").attr("get")(name, -1).cast<int>();
+  }
+};
+
+// The settings that decide which kernel runs. Python reads and writes them, which takes many calls. So it is
+// asked only when the bytes that hold them have changed.
+class Settings {
+ public:
+  explicit Settings(py::object python) : python(std::move(python)) {}
+
+  const py::object python;
+
+  const py::object& read() {
+    if (have_changed()) values_ = python.attr("read")();
+    return values_;
+  }
+
+  bool are(const py::object& values) { return values.is(read()) || values.equal(values_); }
+
+ private:
+  bool have_changed() {
+    const auto& context = at::globalContext();
+    // It counts as zero on a thread that flushes denormals.
+    volatile float denormal = std::numeric_limits<float>::denorm_min();
+    decltype(others_) now{at::get_num_threads(), static_cast<int>(c10::get_default_dtype_as_scalartype()),
+                          denormal == 0};
+    size_t i = 3;
+    for (auto backend : {at::Float32Backend::MKLDNN, at::Float32Backend::CUDA})
+      for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
+        now[i++] = static_cast<int>(context.float32Precision(backend, op));
+    const void* bytes = &context;
+    if (values_ && now == others_ && !std::memcmp(flags_.data(), bytes, flags_.size())) return false;
+    others_ = now;
+    std::memcpy(flags_.data(), bytes, flags_.size());
+    return true;
+  }
+
+  py::object values_;
+  std::array<char, sizeof(at::Context)> flags_{};
+  std::array<int, 9> others_{};
+};
+}  // namespace recomputed
