@@ -98,7 +98,7 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
 
 def describe(report: Report) -> str:
     recomputed = f"recomputed {report.recomputed_bytes >> 20} MiB ({report.replays_ahead} replays ahead)"
-    return f"  {report.path}: {recomputed}, offloaded {report.offloaded_bytes >> 20} MiB"
+    return f"  {recomputed}, offloaded {report.offloaded_bytes >> 20} MiB"
 
 
 def digest_of(model: Any) -> str:

@@ -1,8 +1,9 @@
-"""`python -m recomputed`: see the scheduler at work on this machine."""
+"""`python -m recomputed` shows the scheduler at work on this machine, and `... build` compiles its engine."""
 
 import sys
 
 from recomputed._demo.command import main
+from recomputed._native import build
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(build.main(sys.argv[2:]) if sys.argv[1:2] == ["build"] else main())

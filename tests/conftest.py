@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import math
 import os
@@ -54,7 +55,8 @@ def pytest_configure(config):
         for line in gpu_suite.WARNINGS:
             config.addinivalue_line("filterwarnings", line)
     # Now, so that no test sees its line of progress.
-    build.load()
+    with contextlib.suppress(build.BuildError):  # The tests that need the engine then say why.
+        build.load()
 
 
 def pytest_generate_tests(metafunc):

@@ -4,10 +4,9 @@ import re
 
 #: After those that only a GPU can run. Each is a pattern for a test's id.
 ORDER = [
-    r"tests/native/test_steady_steps\.py",
-    r"tests/scheduler/test_cross_entropy\.py::(?!.*python)",
-    r"tests/native/test_departures\.py::test_at_any_event.*(fused|disk|autocast|convnet)",
-    r"tests/hazards/test_(state|mutation|layout|graph)\.py::.*native-planner",
+    r"tests/engine/test_(steady_steps|surprises)\.py",
+    r"tests/scheduler/test_cross_entropy\.py",
+    r"tests/hazards/test_(state|mutation|layout|graph)\.py::.*planner",
     r"tests/integrations/test_compile\.py",
     r"tests/regions/test_scheduled\.py",
 ]

@@ -85,13 +85,12 @@ def test_the_floors_run(capsys):
     assert float(rows_of(capsys.readouterr().out)["16 MiB to the disk and back"][0]) > 0
 
 
-def test_the_llamas_frontier_has_the_disks_floor_and_each_schedulers_path(tmp_path, capsys):
+def test_the_llamas_frontier_has_the_disks_floor(tmp_path, capsys):
     saved = tmp_path / "results.json"
     assert frontier.main([*TINY, "--workload", "llama", "--only", "disk", "--json", str(saved)]) == 0
     out = capsys.readouterr().out
     rows = rows_of(out[: out.rindex("| Method")])
-    paths = [row[rows["Method"].index("Path")] for name, row in rows.items() if "disk=" in name]
-    assert len(paths) == 2 and set(paths) <= {"native", "python", "mixed"}
+    assert sum("disk=" in name for name in rows) == 2
     assert float(rows["floor: 16 MiB to the disk and back"][1]) > 0
     assert list(results.load(saved)["llama"].floors) == ["16 MiB to the disk and back"]
 

@@ -41,7 +41,7 @@ SIZES = {
 _RANK = 16
 _HEADER = [
     *("Method", "Step ms", "Over the first", "First step ms", "Allocated MiB", "Reserved MiB", "Pinned MiB"),
-    *("Link GB/s", "Path", "Recomputed / offloaded MiB", "Gradients"),
+    *("Link GB/s", "Recomputed / offloaded MiB", "Gradients"),
 ]
 
 
@@ -181,10 +181,10 @@ def _print_row(cells: Sequence[str]) -> None:
 
 def _row(name: str, result: Result, baseline: Result) -> list[str]:
     sizes, report = (result.allocated_bytes, result.reserved_bytes, result.pinned_bytes), result.report
-    account = ["", "", ""]
+    account = ["", ""]
     if report is not None:
         evicted = f"{report.recomputed_bytes / MiB:.0f} / {report.offloaded_bytes / MiB:.0f}"
-        account = [f"{report.link_bytes_per_second / 1e9:.1f}", report.path, evicted]
+        account = [f"{report.link_bytes_per_second / 1e9:.1f}", evicted]
     return [
         name,
         f"{result.step_seconds * 1000:.0f}",

@@ -56,7 +56,6 @@ class VaryingLength(Method):
 class Outcome:
     time: float
     step_seconds: float
-    path: str
     identical: bool
 
 
@@ -81,7 +80,6 @@ def measure(size: DecoderSize, rounds: int) -> dict[str, Outcome]:
         outcomes[name] = Outcome(
             time=paired_ratio(seconds[name], seconds[baseline]),
             step_seconds=statistics.median(seconds[name]),
-            path=trial.report.path if trial.report else "",
             identical=trial.gradient_digests == trials[baseline].gradient_digests,
         )
     return outcomes
@@ -103,11 +101,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = partial(measure_on_one_thread, size, args.rounds)
     hardware, outcomes = isolation.in_fresh_process(run, isolation.MALLOC_FOR_TIME)
     rows = [
-        [name, f"{each.time:.3f}", f"{each.step_seconds * 1000:.1f}", each.path, sameness(each.identical)]
+        [name, f"{each.time:.3f}", f"{each.step_seconds * 1000:.1f}", sameness(each.identical)]
         for name, each in outcomes.items()
     ]
     title = f"Llama, {size}: time over the plain step, {args.rounds} rounds"
-    print_table(title, ["Method", "Time", "Step ms", "Path", "Gradients"], rows, hardware)
+    print_table(title, ["Method", "Time", "Step ms", "Gradients"], rows, hardware)
     return 0 if all(outcome.identical for outcome in outcomes.values()) else 1
 
 

@@ -152,4 +152,6 @@ class Limit:
             self.aim_bytes = min(self.aim_bytes, monitor.aim_bytes, self._share_bytes)
         is_shared = monitor is not None and not isinstance(monitor.movable, FixedState)
         room_bytes = monitor and monitor.room_bytes
-        self._published.update(self.aim_bytes, self.ceiling_bytes, self.known_fit_bytes, room_bytes, is_shared)
+        self._published.update(
+            self.aim_bytes, self.ceiling_bytes, self.known_fit_bytes, room_bytes, is_shared
+        )

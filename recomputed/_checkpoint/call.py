@@ -188,7 +188,9 @@ class Call:
         """Whether the forward saved this very object, or a view of the same one."""
         return self.seen[position][1]() is _compat.base_or_self(tensor)
 
-    def replay_for_scheduler(self, inputs: list[torch.Tensor | Kept], receive: Receive, last_needed: int) -> None:
+    def replay_for_scheduler(
+        self, inputs: list[torch.Tensor | Kept], receive: Receive, last_needed: int
+    ) -> None:
         """Those of `inputs` that are tensors are private copies. Empties `inputs`."""
         self.is_due = True
         tensors = [i.unpack("An input of a checkpoint region") if isinstance(i, Kept) else i for i in inputs]

@@ -73,7 +73,8 @@ class ScheduledRegion(Region):
         if (copies := step.native.exit_region(False)) is not None:
             # An input has no copy if it is a weight, or if there was no room.
             self._saved_inputs = [
-                copy or (kept if kept.is_stale else step.pack(kept.tensor)) for copy, kept in zip(copies, guards, strict=True)
+                copy or (kept if kept.is_stale else step.pack(kept.tensor))
+                for copy, kept in zip(copies, guards, strict=True)
             ]
             self._keep = step.pack
             for slot in self._live_slots():

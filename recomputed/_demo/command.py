@@ -22,6 +22,7 @@ from recomputed._demo.table import markdown_table
 from recomputed._demo.timing import paired_ratio, time_methods
 from recomputed._demo.trial import Trial, run_trial
 from recomputed._demo.workload import Build
+from recomputed._native.build import BuildError
 
 _CPU_SIZE = DecoderSize(8, hidden=256, intermediate=704, heads=4, vocabulary=256, sequences=2, length=384)
 # A GPU would spend a step of the size above waiting for Python.
@@ -53,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"The scheduler's budget: {scheduled}.\n")
     try:
         return compare(build, {"plain": Plain(), "checkpointed": Checkpointed(), "scheduled": scheduled})
-    except recomputed.BudgetError as error:
-        print(f"\nBudgetError: {error}", file=sys.stderr)
+    except (recomputed.BudgetError, BuildError) as error:
+        print(f"\n{type(error).__name__}: {error}", file=sys.stderr)
         return 2
 
 
@@ -102,7 +103,11 @@ def _about_one_layer(size: DecoderSize) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m recomputed", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m recomputed",
+        description=__doc__,
+        epilog="`python -m recomputed build` only compiles the engine.",
+    )
     parser.add_argument(
         "--device",
         type=parse_device,

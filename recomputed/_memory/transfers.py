@@ -69,7 +69,9 @@ class Transfers:
             return math.inf
         store = self._store
         seconds = _TRANSFER_SECONDS + (0 if is_in_tier else store.seconds_to_prepare(nbytes))
-        return (store.busy_seconds_per_byte if is_hidden else 1 / store.bytes_per_second) + seconds / max(nbytes, 1)
+        return (store.busy_seconds_per_byte if is_hidden else 1 / store.bytes_per_second) + seconds / max(
+            nbytes, 1
+        )
 
     # Moves
 

@@ -5,6 +5,7 @@ torch's own builder is not used: it needs ninja, and the lock that a killed buil
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import hashlib
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,20 @@ def load() -> Any:
 
 def is_loaded() -> bool:
     return load.cache_info().currsize > 0
+
+
+def main(argv: Sequence[str]) -> int:
+    argparse.ArgumentParser(
+        prog="python -m recomputed build",
+        description="Compile the scheduler's engine for the installed torch now, so that later runs need no "
+        "compiler. It goes to RECOMPUTED_CACHE_DIR, or else to your cache directory.",
+    ).parse_args(argv)
+    try:
+        print(f"The engine for torch {torch.__version__} is in {load().__file__}")
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
 def _check_private(folder: Path, *files: Path) -> None:

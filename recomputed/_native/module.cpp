@@ -1,5 +1,6 @@
 // All of the library's C++, as one Python module.
 #include "engine/bindings.h"
+#include "engine/moves.h"
 #include "mapper.h"
 #include "pool.h"
 #include "retry.h"
@@ -12,6 +13,7 @@ PYBIND11_MODULE(recomputed_native, module) {
   bind_engine(module);
   bind_step(module);
   bind_hooks(module);
+  bind_moves(module);
 
   module.def("retry_ops", &Retry::install);
 

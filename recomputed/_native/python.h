@@ -10,7 +10,11 @@ namespace recomputed {
 namespace py = pybind11;
 
 // An attribute's name as a Python string that is made once. Making it is most of the cost of a look-up.
-#define NAME(text) ([] { static py::handle name = PyUnicode_InternFromString(#text); return name; }())
+#define NAME(text)                                              \
+  ([] {                                                         \
+    static py::handle name = PyUnicode_InternFromString(#text); \
+    return name;                                                \
+  }())
 
 inline bool is_true(py::handle object) { return py::bool_(py::reinterpret_borrow<py::object>(object)); }
 

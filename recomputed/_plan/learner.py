@@ -48,7 +48,9 @@ class Learner:
 
     def advise(self, limit_bytes: int, *, drifts: bool, link: Link | None) -> Advice:
         expected = self.expected
-        return Advice(expected, expected is None or expected.timed_steps < TIMED_STEPS, limit_bytes, drifts, link)
+        return Advice(
+            expected, expected is None or expected.timed_steps < TIMED_STEPS, limit_bytes, drifts, link
+        )
 
     def learn(self, advice: Advice, log: Log, scale: float, stall_seconds: float) -> None:
         """`scale` is how large the step was, against the advice's pattern."""

@@ -41,7 +41,9 @@ class Expectation(NamedTuple):
 
 
 class Pattern:
-    def __init__(self, infos: list[ValueInfo], ticks: int, signature: int = 0, like: Pattern | None = None) -> None:
+    def __init__(
+        self, infos: list[ValueInfo], ticks: int, signature: int = 0, like: Pattern | None = None
+    ) -> None:
         """The values that it shares with `like` have their times from there."""
         self.infos, self.ticks, self.signature = infos, ticks, signature
         cached = [info for info in infos if was_cached(info)]
@@ -68,7 +70,11 @@ class Pattern:
         return [
             Expectation(
                 *(info.key, info.nbytes, info.seconds, info.saved_from, info.first_use, info.last_use),
-                *(info.was_lent, info.held_from is not None, info.saved_from is not None and not was_cached(info)),
+                *(
+                    info.was_lent,
+                    info.held_from is not None,
+                    info.saved_from is not None and not was_cached(info),
+                ),
             )
             for info in self.infos
         ]

@@ -42,6 +42,9 @@ def _note_pointer(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 _PATCHES = [
-    *(patches.around_function(torch.Tensor, name, _note_pointer) for name in ("data_ptr", "numpy", "__dlpack__")),
+    *(
+        patches.around_function(torch.Tensor, name, _note_pointer)
+        for name in ("data_ptr", "numpy", "__dlpack__")
+    ),
     patches.around_function(torch.UntypedStorage, "data_ptr", _note_pointer),
 ]

@@ -107,7 +107,9 @@ class Block:
     def note_out_of_memory(self) -> None:
         """An op that could not be tried again has run out of memory."""
         if self.step is not None and self._has_backed_off is None:
-            self._has_backed_off = self.step.is_valid and pressure.back_off(self.step.runtime, pressure.shrink)
+            self._has_backed_off = self.step.is_valid and pressure.back_off(
+                self.step.runtime, pressure.shrink
+            )
 
     def set_scope(self, scope: str | None, policy: CheckpointPolicy | None = None) -> None:
         """Name the values made from now on, for profiler labels and for a prefetch of just those.
@@ -187,7 +189,9 @@ class Block:
         if is_out_of_memory(error) and self.step is not None:
             self.note_out_of_memory()
             if self.step.runtime.limit.monitor is not None:
-                raise pressure.explain(self.step.runtime, error, has_backed_off=bool(self._has_backed_off)) from error
+                raise pressure.explain(
+                    self.step.runtime, error, has_backed_off=bool(self._has_backed_off)
+                ) from error
         if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
             error.add_note(
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "

@@ -65,7 +65,9 @@ class RunningFunction:
         if step is not None and call.probe is not None:
             with _compat.no_function_modes():
                 call.end_forward(result)
-                step.native.leave_function(call.all_tensors, [*call.operands, *call.others], len(call.operands))
+                step.native.leave_function(
+                    call.all_tensors, [*call.operands, *call.others], len(call.operands)
+                )
 
     @_compat.never_compiled
     def close(self) -> None:

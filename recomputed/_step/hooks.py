@@ -107,7 +107,11 @@ class ThreadHooks(_compat.DispatchMode):
             return Followed(tensor) if tensor.requires_grad else Constant(tensor, Followed(tensor))
         is_function_input = take_announcement(tensor) if announced.tensors else None
         packed = block.pack(tensor)
-        if type(packed) is Followed and type(tensor) is torch.Tensor and (tensor.is_conj() or tensor.is_neg()):
+        if (
+            type(packed) is Followed
+            and type(tensor) is torch.Tensor
+            and (tensor.is_conj() or tensor.is_neg())
+        ):
             packed = Flipped(tensor, block.pack)
         if not tensor.requires_grad:
             return Constant(tensor, packed)

@@ -39,7 +39,11 @@ class Host:
         self._runtime: Runtime = weakref.proxy(runtime)
         self.device, self.limit, self.streams = runtime.device, runtime.limit, runtime.streams
         self.listeners, self.codes = runtime.listeners, runtime.codes
-        own = settings.HOST_SETTINGS if self.device.torch_device.type == "cpu" else settings.ACCELERATOR_SETTINGS
+        own = (
+            settings.HOST_SETTINGS
+            if self.device.torch_device.type == "cpu"
+            else settings.ACCELERATOR_SETTINGS
+        )
         self.settings = settings.Settings(settings.GENERAL_SETTINGS + own)
         self._gathered: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 

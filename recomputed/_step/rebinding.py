@@ -33,7 +33,9 @@ def follow(tensor: torch.Tensor) -> None:
         with _compat.no_function_modes():
             return next_node - 1 != _compat.node_number_of(tensor)
 
-    sources = [each for each in weakref.getweakrefs(tensor) if type(each) is SavedObject and is_input(each.next_node)]
+    sources = [
+        each for each in weakref.getweakrefs(tensor) if type(each) is SavedObject and is_input(each.next_node)
+    ]
     if build.is_loaded():
         build.load().follow_rebinding(tensor, is_input, replacement)
     for source in sources:

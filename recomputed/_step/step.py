@@ -76,7 +76,9 @@ class Step:
 
     # Forward
 
-    def pack(self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None, position: int = -1) -> Saved | Kept:
+    def pack(
+        self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None, position: int = -1
+    ) -> Saved | Kept:
         """`position` is its place among the tensors that the innermost open region saves."""
         number = 0 if policy is None else POLICIES.index(policy)
         saved = None if is_borrowed(tensor) else self.native.pack(tensor, number, position)
@@ -162,6 +164,11 @@ class Step:
     def pass_on(self) -> None:
         """Teach the steps to come. Call it when the next begins, as backward may follow the block."""
         pattern, log = self.advice.pattern, self.log
-        if pattern and self._stopwatch is not None and log.signature == pattern.signature and log.replayed_ops:
+        if (
+            pattern
+            and self._stopwatch is not None
+            and log.signature == pattern.signature
+            and log.replayed_ops
+        ):
             pattern.side_stream.add(self._has_side_stream, self._stopwatch, self.native.scale)
         self.runtime.learner.learn(self.advice, log, self.native.scale, self.stats.seconds("stall"))

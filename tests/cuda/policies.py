@@ -16,6 +16,6 @@ def in_turn():
 
 
 def by_op(saved):
-    """The same answers in every step, so that those can be native."""
+    """The same answers in every step."""
     is_product = saved.op is torch.ops.aten.addmm.default
     return CheckpointPolicy.PREFER_CPU_OFFLOAD if is_product else CheckpointPolicy.PREFER_RECOMPUTE

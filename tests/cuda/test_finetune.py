@@ -35,7 +35,7 @@ def test_it_gets_the_plain_weights_in_checkpointings_memory_and_in_less(run):
     assert least_mib < plain_mib
 
     digest, peak_mib, out = run("--no-manage", "--budget", f"{least_mib}MiB")
-    assert digest == plain and peak_mib <= least_mib and "native:" in out
+    assert digest == plain and peak_mib <= least_mib
 
     with card_of((least_mib - 24) * MiB):
         with pytest.raises(torch.OutOfMemoryError):

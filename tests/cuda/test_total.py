@@ -35,7 +35,6 @@ def test_what_checkpointing_fits_settles_in_the_same_memory(name, host):
     run = run_loop(*LOOPS[name], under(peer.reserved_bytes, host))
     assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
     assert run.shortages[-STEADY_STEPS:] == run.frees[-STEADY_STEPS:] == [0] * STEADY_STEPS
-    assert "native" in [report.path for report in run.reports]
 
 
 def test_an_optimizer_with_temporaries_stays_under_it_too():

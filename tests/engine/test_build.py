@@ -1,4 +1,4 @@
-"""The first use builds the library, and nothing that goes wrong with that stops the training.
+"""The first use builds the library, and whatever goes wrong with that is explained.
 
 Each rank is a process of its own. Its compiler is a script that copies the library that the suite has built.
 """
@@ -12,7 +12,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import warnings
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +27,7 @@ from tests.scheduler.leftovers import assert_clean
 from tests.support import assert_exact, scheduler_with
 
 ROOT = Path(__file__).parents[2]
-PROGRESS = f"recomputed: building its native path for torch {torch.__version__}, once\n"
+PROGRESS = f"recomputed: building its engine for torch {torch.__version__}, once\n"
 HANG_SECONDS = 120
 
 # The server has imported torch, which takes seconds, and has not loaded the library.
@@ -37,27 +36,29 @@ PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
 class Result(NamedTuple):
-    path: str
-    warnings: list[str]
+    error: str | None
     printed: str
 
 
-BUILT, CACHED = Result("native", [], PROGRESS), Result("native", [], "")
+BUILT, CACHED = Result(None, PROGRESS), Result(None, "")
 
 
 def run_rank(environment, output, parent, prepare):
-    """Trains for long enough to go native, and compares every step with the plain one."""
+    """Trains, and compares every step with the plain one."""
     os.environ.update(environment)
     with open(output, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     if prepare:
         prepare(parent)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        # The second scheduler has nothing more to warn of.
-        for _ in range(2):
-            path = assert_exact(Stack(2), train(16), scheduler_with(), steps=3).path
-    parent.send((path, [str(warning.message) for warning in caught]))
+    scheduler = scheduler_with()
+    try:
+        assert_exact(Stack(2), train(16), scheduler)
+    except RuntimeError as error:
+        assert_clean(scheduler)
+        parent.send(str(error))
+    else:
+        parent.send(None)
 
 
 def announce_the_lock(parent):
@@ -97,10 +98,10 @@ class Rank:
         pytest.fail(f"the rank ended with status {self.process.exitcode}\n{self.output.read_text()}")
 
     def result(self):
-        path, caught = self.receive()
+        error = self.receive()
         self.process.join()
         assert self.process.exitcode == 0
-        return Result(path, caught, self.output.read_text())
+        return Result(error, self.output.read_text())
 
     def kill(self):
         self.process.kill()
@@ -142,7 +143,6 @@ class Machine:
         defaults = {
             "RECOMPUTED_CACHE_DIR": str(self.cache),
             "CXX": str(self.compiler),
-            "RECOMPUTED_NATIVE": "",
         }
         self.ranks += 1
         rank = Rank(defaults | environment, self.folder / f"output-{self.ranks}", prepare)
@@ -172,11 +172,9 @@ def machine(tmp_path):
         yield Machine(tmp_path, cleanup)
 
 
-def only_warning(result):
-    assert result.path == "python"
-    (warning,) = result.warnings
-    assert "RECOMPUTED_NATIVE=0 silences this" in warning
-    return warning
+def error_of(result):
+    assert result.error.startswith("RecomputeScheduler cannot load its engine.")
+    return result.error
 
 
 def test_the_first_use_prints_one_line_and_later_ones_need_no_compiler(machine):
@@ -195,15 +193,15 @@ def test_the_first_use_prints_one_line_and_later_ones_need_no_compiler(machine):
 )
 def test_no_compiler(machine, compiler, cause):
     result = machine.run(CXX=compiler, PATH=str(machine.folder / "empty"))
-    warning = only_warning(result)
-    assert cause in warning and "Install a C++20 compiler" in warning
+    error = error_of(result)
+    assert cause in error and "Install a C++20 compiler" in error
     assert result.printed == ""
 
 
 def test_a_compiler_that_does_not_start(machine):
     machine.compiler.write_text("#!/no/such/shell\n")
-    warning = only_warning(machine.run())
-    assert "does not start" in warning and "name a compiler in CXX" in warning
+    error = error_of(machine.run())
+    assert "does not start" in error and "name a compiler in CXX" in error
 
 
 def test_cxx_may_have_options_or_spaces(machine):
@@ -227,10 +225,10 @@ def test_cxx_may_have_options_or_spaces(machine):
 )
 def test_a_failed_build_is_explained_and_the_next_run_tries_again(machine, commands, cause):
     machine.set_compiler(commands)
-    warning = only_warning(machine.run())
+    error = error_of(machine.run())
     (log,) = machine.cache.glob("*/build.log")
-    assert f"The build failed: {cause}\nInstall a C++20 compiler and Python's headers" in warning
-    assert str(log) in warning and "module.cpp" in log.read_text(encoding="utf-8")
+    assert f"The build failed: {cause}\nInstall a C++20 compiler and Python's headers" in error
+    assert str(log) in error and "module.cpp" in log.read_text(encoding="utf-8")
     assert len(machine.builds()) == 1
     machine.set_compiler('cp "$library" "$output"')
     assert machine.run() == BUILT
@@ -267,10 +265,10 @@ def test_a_truncated_library_is_built_again(machine, share):
 
 def test_a_library_that_does_not_load_says_what_to_delete(machine):
     machine.set_compiler('echo "for another system" > "$output"')
-    warning = only_warning(machine.run())
-    assert f"Delete {machine.library().parent} " in warning
+    error = error_of(machine.run())
+    assert f"Delete {machine.library().parent} " in error
     machine.set_compiler('cp "$library" "$output"')
-    assert only_warning(machine.run()) == warning
+    assert error_of(machine.run()) == error
     shutil.rmtree(machine.library().parent)
     assert machine.run() == BUILT
 
@@ -278,9 +276,9 @@ def test_a_library_that_does_not_load_says_what_to_delete(machine):
 def test_a_read_only_cache_that_is_empty_names_the_setting(machine):
     machine.cache.mkdir()
     machine.make_cache_read_only()
-    warning = only_warning(machine.run(obey_permissions))
-    assert "Permission denied" in warning and "Set RECOMPUTED_CACHE_DIR" in warning
-    assert "compiler" not in warning
+    error = error_of(machine.run(obey_permissions))
+    assert "Permission denied" in error and "Set RECOMPUTED_CACHE_DIR" in error
+    assert "compiler" not in error
 
 
 def test_a_read_only_cache_that_has_the_library_is_used(machine):
@@ -294,8 +292,8 @@ def test_a_library_that_others_can_replace_is_not_loaded(machine, level):
     assert machine.run() == BUILT
     path = (machine.library(), *machine.library().parents)[level]
     path.chmod(0o757)
-    warning = only_warning(machine.run())
-    assert f"Another user can write to {path}," in warning and f"chmod go-w {path}" in warning
+    error = error_of(machine.run())
+    assert f"Another user can write to {path}," in error and f"chmod go-w {path}" in error
     path.chmod(0o755)
     assert machine.run() == CACHED
 
@@ -315,7 +313,7 @@ def test_a_link_is_judged_by_where_it_leads_and_nothing_is_built_there(machine):
     (machine.folder / "open/inner").mkdir(parents=True)
     (machine.folder / "open").chmod(0o777)
     machine.cache.symlink_to(machine.folder / "open/inner")
-    assert f"can write to {machine.folder / 'open'}," in only_warning(machine.run())
+    assert f"can write to {machine.folder / 'open'}," in error_of(machine.run())
     assert not machine.builds() and not list(machine.cache.iterdir())
 
 
@@ -335,33 +333,45 @@ def test_folders_above_the_home_directory_do_not_count(tmp_path, monkeypatch):
 
 
 def test_a_file_system_without_locks_names_the_setting(machine):
-    assert "Set RECOMPUTED_CACHE_DIR" in only_warning(machine.run(lose_file_locks))
+    assert "Set RECOMPUTED_CACHE_DIR" in error_of(machine.run(lose_file_locks))
 
 
-def test_switched_off_it_builds_nothing_and_says_nothing(machine):
-    assert machine.run(RECOMPUTED_NATIVE="0") == Result("python", [], "")
-    assert not machine.cache.exists()
+def test_the_error_has_this_systems_command(machine):
+    (machine.folder / "bin").mkdir()
+    (machine.folder / "bin/dnf").touch(0o755)
+    assert "`dnf install -y gcc-c++ python3-devel`" in error_of(
+        machine.run(CXX="", PATH=str(machine.folder / "bin"))
+    )
 
 
-@pytest.mark.parametrize(
-    ("path", "settings"),
-    [
-        ("native", ["", "1", "true", "True", "ON", " yes "]),
-        ("python", ["0", "false", "False", "OFF", "no\r"]),
-    ],
-)
-def test_the_switch_as_people_type_it(monkeypatch, path, settings):
-    for setting in settings:
-        monkeypatch.setenv("RECOMPUTED_NATIVE", setting)
-        assert assert_exact(Stack(2), train(16), scheduler_with(), steps=3).path == path, setting
+def python(machine, *args, **environment):
+    environment = (
+        os.environ | {"RECOMPUTED_CACHE_DIR": str(machine.cache), "CXX": str(machine.compiler)} | environment
+    )
+    return subprocess.run(
+        [sys.executable, *args], env=environment, cwd=ROOT, capture_output=True, text=True, check=False
+    )
 
 
-def test_a_switch_that_is_neither_on_nor_off_raises(monkeypatch):
-    monkeypatch.setenv("RECOMPUTED_NATIVE", "Flase")
-    scheduler = scheduler_with()
-    with pytest.raises(ValueError, match="RECOMPUTED_NATIVE='Flase' is neither on nor off"):
-        assert_exact(Stack(2), train(16), scheduler)
-    assert_clean(scheduler)
+def test_the_command_builds_ahead_of_time(machine):
+    failed = python(machine, "-m", "recomputed", "build", CXX="g++-99")
+    assert (
+        failed.returncode == 1
+        and "There is no compiler 'g++-99'" in failed.stderr
+        and "Traceback" not in failed.stderr
+    )
+    built = python(machine, "-m", "recomputed", "build")
+    assert built.returncode == 0 and str(machine.library()) in built.stdout
+    machine.compiler.unlink()
+    assert machine.run() == CACHED
+
+
+def test_regions_handles_sessions_and_offload_need_no_compiler(machine):
+    tests = "tests/regions/test_sessions.py", "tests/regions/test_selective.py", "tests/offload/test_store.py"
+    program = f"import pytest, sys; sys.exit(pytest.main(['-q', '-k', 'alone or test_store', *{tests}]))"
+    finished = python(machine, "-c", program, CXX="g++-99")
+    assert finished.returncode == 0 and " passed" in finished.stdout, finished.stdout
+    assert not list(machine.cache.rglob("recomputed_native*"))
 
 
 def test_the_wheel_has_the_sources(tmp_path):
@@ -375,4 +385,5 @@ def test_the_wheel_has_the_sources(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         shipped = {Path(name).name for name in archive.namelist() if name.startswith("recomputed/_native/")}
     assert "module.cpp" in shipped
-    assert shipped == {path.name for path in (ROOT / "recomputed/_native").iterdir() if path.is_file()}
+    sources = (ROOT / "recomputed/_native").rglob("*")
+    assert shipped == {path.name for path in sources if path.suffix in (".h", ".cpp", ".py")}

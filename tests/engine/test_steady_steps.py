@@ -27,7 +27,10 @@ def test_no_op_reaches_python_even_in_a_first_step(name, device):
     case = CASES[name]
     with case.settled(device) as (model, settled):
         scheduler = RecomputeScheduler(settled.budget, policy=case.policy and always(case.policy))
-        with contextlib.closing(scheduler), mock.patch.object(ThreadHooks, "_resend", side_effect=AssertionError):
+        with (
+            contextlib.closing(scheduler),
+            mock.patch.object(ThreadHooks, "_resend", side_effect=AssertionError),
+        ):
             assert assert_step_is_exact(model, case.step, scheduler).memory[-1][1] == 0
         assert_clean(scheduler)
 
@@ -150,7 +153,11 @@ def test_every_setting_is_noticed(setting):
         seen.append(values[setting])
         return applied(own, values)
 
-    with everything.applied(everything.read()), mock.patch.object(settings.Settings, "applied", spy), scheduler:
+    with (
+        everything.applied(everything.read()),
+        mock.patch.object(settings.Settings, "applied", spy),
+        scheduler,
+    ):
         loss = model(8)
         gradient = torch.ones_like(loss)
         try:

@@ -11,7 +11,7 @@ from tests.scheduler.leftovers import assert_clean
 from tests.support import always, assert_exact, outcome, saved_bytes, scheduler_with
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "fused"])  # Its buffers have one length.
 def test_with_other_sizes(name, device):
     case = CASES[name]
     with case.settled(device) as (model, scheduler):

@@ -133,7 +133,9 @@ def test_a_mismatch_leaves_the_same_op_at_another_place_to_be_recomputed():
 
 def replays_in_forward(model, scheduler):
     with scheduler:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+        ) as profile:
             loss = model(torch.randn(WIDTH, WIDTH)).sum()
         loss.backward()
     return sum(len(event.cpu_children) for event in profile.events() if event.name == "recomputed::verify")

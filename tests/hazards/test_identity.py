@@ -66,7 +66,7 @@ def test_what_the_program_holds_comes_back_as_the_same_object(way, make):
 
         return save(x, held, inspect)
 
-    way.check(layer if make is KINDS["sparse"] else None)
+    way.check(layer)
 
 
 @kinds
@@ -82,7 +82,7 @@ def test_type_and_attributes_outlive_the_programs_reference(way, make):
         tensor.scale = 2
         return x
 
-    way.check(layer if make is KINDS["sparse"] else None)
+    way.check(layer)
 
 
 def test_an_attribute_from_before_the_save_can_be_changed_after_it(way):
@@ -279,9 +279,7 @@ def test_with_room_to_spare(device):
 
 
 @pytest.mark.parametrize("make_scheduler", [recomputing, offloading])
-def test_an_attribute_set_after_the_save_does_not_keep_a_tensor_out_of_the_budget(
-    device, make_scheduler
-):
+def test_an_attribute_set_after_the_save_does_not_keep_a_tensor_out_of_the_budget(device, make_scheduler):
     def evicted_bytes(**attributes):
         def layer(model, x):
             tensor = x.detach().cos()

@@ -188,8 +188,7 @@ ODD_TENSORS = {
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant checks):UserWarning")
 @pytest.mark.parametrize("function", ODD_TENSORS.values(), ids=ODD_TENSORS)
 def test_other_kinds_of_tensor(way, function, request):
-    has_no_storage = request.node.name.endswith(("sparse]", "mkldnn]"))
-    way.check(lambda model, x: function(x) if has_no_storage else None)
+    way.check(lambda model, x: function(x))
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize.*deprecated")

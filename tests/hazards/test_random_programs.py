@@ -83,7 +83,10 @@ def check(steps, setup, device):
     """`steps` are pairs of a program and a size. Return the reports of those that fitted."""
     reports, answers = [], None
     scheduler = setup.scheduler(lambda saved: next(answers))
-    with contextlib.closing(scheduler), contextlib.nullcontext() if setup.verifies else first_drops_unchecked():
+    with (
+        contextlib.closing(scheduler),
+        contextlib.nullcontext() if setup.verifies else first_drops_unchecked(),
+    ):
         for seed, (program, n) in enumerate(steps):
             answers = itertools.cycle(setup.answers)
             errors, tensors = programs.run(program, contextlib.nullcontext(), device, seed, n)

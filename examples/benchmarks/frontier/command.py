@@ -85,7 +85,6 @@ def _measure(workload: str, args: argparse.Namespace) -> Frontier:
             time=paired_ratio(seconds[entry.name], seconds[entry.baseline]),
             identical=same_gradients(trials[entry.name], trials[entry.baseline]),
             choices_mib=_choices_mib(trials[entry.name]),
-            path=report.path if (report := trials[entry.name].report) else "",
         )
         for entry in finished
     ]

@@ -34,8 +34,6 @@ class Point:
     identical: bool
     #: Kept, recomputed and offloaded, for a scheduler.
     choices_mib: list[float] | None = None
-    #: A scheduler's `Report.path`.
-    path: str = ""
 
 
 @dataclass(frozen=True)

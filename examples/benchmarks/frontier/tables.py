@@ -12,7 +12,7 @@ _POSITION = ("Method", "Peak MiB", "Time")
 
 
 def print_frontier(workload: str, frontier: Frontier) -> None:
-    header = [*_POSITION, "Step ms", "Gradients", "Path", "Kept / recomputed / offloaded MiB"]
+    header = [*_POSITION, "Step ms", "Gradients", "Kept / recomputed / offloaded MiB"]
     rows = [_measured_row(point) for point in frontier.points]
     rows.insert(1, [CONTROL, "", f"{frontier.control:.3f}"])
     rows += [[f"floor: {name}", "", f"{time:.3f}"] for name, time in frontier.floors.items()]
@@ -31,7 +31,7 @@ def print_frontier(workload: str, frontier: Frontier) -> None:
 def _measured_row(point: Point) -> list[str]:
     choices = " / ".join(f"{mib:.0f}" for mib in point.choices_mib or ())
     milliseconds = f"{point.step_seconds * 1000:.0f}"
-    return [*_position(point), milliseconds, sameness(point.identical), point.path, choices]
+    return [*_position(point), milliseconds, sameness(point.identical), choices]
 
 
 def _position(point: Point) -> list[str]:

@@ -78,7 +78,7 @@ def _run(device: ModelledH100, workload: Workload, method: Method, rounds: int) 
 def _predicted_seconds(runner: Runner) -> float | None:
     """The planner's own figure, which no report shows."""
     step = runner.report.__self__._steps.last
-    planned_bytes = (step.native.script if step.native else step.advice).planned_bytes
+    planned_bytes = step.advice.planned_bytes
     pattern = step.advice.pattern
     if pattern is None:
         return None

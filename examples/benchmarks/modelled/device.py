@@ -27,7 +27,6 @@ from offload.torch_private import storage_at
 from recomputed import _compat
 from recomputed._demo.decoder import DecoderSize, build_decoder
 from recomputed._demo.workload import Workload
-from recomputed._step.native_run import NativeRun
 
 GiB = 1 << 30
 CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
@@ -42,7 +41,7 @@ _CALIBRATION_STEPS = 21
 class ModelledH100(StandIn):
     flops_per_second = CudaDevice.flops_per_second
     bytes_per_second = CudaDevice.bytes_per_second
-    with_launch = staticmethod(CudaDevice.with_launch)
+    launch_seconds, least_op_seconds = CudaDevice.launch_seconds, CudaDevice.least_op_seconds
 
     def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
         self._capacity_bytes = capacity_bytes
@@ -70,8 +69,6 @@ class ModelledH100(StandIn):
             mock.patch("recomputed._step.runtime.available_host_bytes", lambda: HOST_BYTES),
             # The store times its pinning.
             mock.patch("offload.pinned.time", mock.Mock(perf_counter=self.now)),
-            # On CUDA the native path asks torch for the stream, and not Python.
-            mock.patch.object(NativeRun, "is_on_first_stream", True.__bool__),
         ):
             self._installed.enter_context(patch)
         self._calibrate(tiny)

@@ -18,8 +18,8 @@ from offload.device import Accelerator
 from recomputed import _compat
 from recomputed._native import uses
 
-# The native path has no `launch`, so its replays have to reach the device's mode.
-_KEYS_FOR_NATIVE_REPLAYS = (
+# The engine's own kernels have to reach the device's mode.
+_KEYS_FOR_REPLAYS = (
     _compat.UNOBSERVED_KEYS[0] | _compat._MODE_KEYS,
     _compat.UNOBSERVED_KEYS[1] - _compat._MODE_KEYS,
 )
@@ -56,7 +56,7 @@ class StandIn(Accelerator):
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(_compat, "set_dispatch_modes", set_modes_above_the_device))
-            stack.enter_context(mock.patch.object(_compat, "UNOBSERVED_KEYS", _KEYS_FOR_NATIVE_REPLAYS))
+            stack.enter_context(mock.patch.object(_compat, "UNOBSERVED_KEYS", _KEYS_FOR_REPLAYS))
             stack.enter_context(mock.patch("offload.devices._CPU", self))
             stack.enter_context(mock.patch("offload.cuda.devices_in_use", lambda: [self]))
             stack.enter_context(

@@ -99,15 +99,18 @@ inline void bind_engine(py::module_& module) {
       .def_property_readonly("is_working", &Engine::is_working)
       .def_property_readonly("used_bytes", [](Engine& e) { return e.table.used_bytes(); })
       .def_property_readonly("measured_bytes", [](Engine& e) { return e.table.measured_bytes(); })
-      .def_property_readonly("is_empty", [](Engine& e) { return e.table.is_empty() && !e.table.used_bytes(); })
+      .def_property_readonly("is_empty",
+                             [](Engine& e) { return e.table.is_empty() && !e.table.used_bytes(); })
       .def_property_readonly("is_on_side_stream", [](Engine& e) { return e.table.streams.open_fence() > 0; })
-      .def_property("has_side_stream", [](Engine& e) { return e.table.streams.has_side; },
-                    [](Engine& e, bool has) { e.table.streams.has_side = has; })
+      .def_property(
+          "has_side_stream", [](Engine& e) { return e.table.streams.has_side; },
+          [](Engine& e, bool has) { e.table.streams.has_side = has; })
       .def_property_readonly("suspects_writes", [](Engine& e) { return e.ledger.verifier.suspects_writes(); })
       .def_property_readonly("has_pending_checks", [](Engine& e) { return e.ledger.verifier.has_pending(); })
       .def("has_aliased_weight", [](Engine& e) { return e.weights.have_alias(); })
       .def("rely_on_opaque_code", [](Engine& e) { e.ledger.verifier.relies_on_opaque_code = true; })
-      .def("run", under_lock(+[](Engine&, py::function work, py::args args) -> py::object { return work(*args); }))
+      .def("run",
+           under_lock(+[](Engine&, py::function work, py::args args) -> py::object { return work(*args); }))
       .def("inspect",
            [](Engine& e, const py::function& read, const py::args& args) {
              py::object result;
@@ -133,7 +136,8 @@ inline void bind_engine(py::module_& module) {
              finally([&] { move(storages); },
                      [&] {
                        for (const auto& value : values)
-                         if (value->storage() && size_of(value->storage()) < value->nbytes()) e.table.drop(value);
+                         if (value->storage() && size_of(value->storage()) < value->nbytes())
+                           e.table.drop(value);
                      });
            }))
       .def("transfers",
@@ -147,17 +151,21 @@ inline void bind_engine(py::module_& module) {
         e.check_invariants([&] {
           std::vector<Ref<Value>> saved;
           for (const auto& step : steps)
-            for (const auto& value : step->is_valid() ? step->saved_values() : Values()) saved.push_back(value);
+            for (const auto& value : step->is_valid() ? step->saved_values() : Values())
+              saved.push_back(value);
           return saved;
         });
       });
 }
 
 inline void bind_forward(Class<Step>& step) {
-  step.def("pack", [](Step& s, const Tensor& tensor, int policy, int64_t position) {
-            return Saved::pack(s, tensor, static_cast<Policy>(policy), position);
-          })
-      .def("hint", under_lock(+[](Step& s, TensorList tensors, int policy) { s.hint(tensors, static_cast<Policy>(policy)); }))
+  step.def("pack",
+           [](Step& s, const Tensor& tensor, int policy, int64_t position) {
+             return Saved::pack(s, tensor, static_cast<Policy>(policy), position);
+           })
+      .def("hint", under_lock(+[](Step& s, TensorList tensors, int policy) {
+             s.hint(tensors, static_cast<Policy>(policy));
+           }))
       .def("disturb", under_lock(+[](Step& s, TensorList tensors) {
              s.has_custom_code = true;
              for (const Tensor& tensor : tensors) s.disturb(tensor);
@@ -169,20 +177,20 @@ inline void bind_forward(Class<Step>& step) {
              s.scope_policy = static_cast<Policy>(policy);
            })
       .def("call_when_stuck", [](Step& s, py::object callback) { s.stuck_callback = unless_none(callback); })
-      .def_property("in_unrecorded_code", [](Step& s) { return s.in_unrecorded_code; },
-                    [](Step& s, bool is) { s.in_unrecorded_code = is; })
+      .def_property(
+          "in_unrecorded_code", [](Step& s) { return s.in_unrecorded_code; },
+          [](Step& s, bool is) { s.in_unrecorded_code = is; })
       .def_property_readonly("in_ordinary_code", [](Step& s) { return s.in_ordinary_code(); })
       .def_property_readonly("in_function", [](Step& s) { return s.in_function(); })
       .def("enter_function", under_lock(+[](Step& s, py::object call, TensorList arguments, bool is_trusted) {
              return s.enter_function(call, arguments, is_trusted);
            }))
-      .def("leave_function", under_lock(+[](Step& s, TensorList tensors, std::vector<int64_t> positions, size_t count) {
-             s.leave_function(tensors, positions, count);
-           }))
+      .def("leave_function", under_lock(+[](Step& s, TensorList tensors, std::vector<int64_t> positions,
+                                            size_t count) { s.leave_function(tensors, positions, count); }))
       .def("forget_function", &Step::forget_function)
-      .def("enter_region", under_lock(+[](Step& s, py::object call, TensorList tensors, std::vector<py::object> kept, int64_t position) {
-             s.enter_region(call, tensors, std::move(kept), position);
-           }))
+      .def("enter_region",
+           under_lock(+[](Step& s, py::object call, TensorList tensors, std::vector<py::object> kept,
+                          int64_t position) { s.enter_region(call, tensors, std::move(kept), position); }))
       .def("exit_region", under_lock(+[](Step& s, bool has_raised) -> py::object {
              auto saves = s.exit_region(has_raised);
              py::list list;
@@ -190,7 +198,8 @@ inline void bind_forward(Class<Step>& step) {
                list.append((*saves)[i] ? Saved::wrap(std::move((*saves)[i])) : py::none());
              return saves ? py::object(list) : py::none();
            }))
-      .def("watch_region", [](Step& s, const TensorList& given) { return s.region_probe = make<Probe>(s.device, given); })
+      .def("watch_region",
+           [](Step& s, const TensorList& given) { return s.region_probe = make<Probe>(s.device, given); })
       .def("stop_watching_region", [](Step& s) { s.region_probe.reset(); })
       .def("region_needs_lockstep", [](Step& s) { return s.innermost_region().needs_lockstep(); })
       .def("withdraw_region", under_lock(+[](Step& s) { s.innermost_region().withdraw(); }));
@@ -209,7 +218,9 @@ inline void bind_backward(Class<Step>& step) {
              queue->start_reloads();
              return queue;
            }))
-      .def("replay_next", under_lock(+[](Step& s, Queue& queue, bool is_on_worker) { return s.replay_next(queue, is_on_worker); }))
+      .def("replay_next", under_lock(+[](Step& s, Queue& queue, bool is_on_worker) {
+             return s.replay_next(queue, is_on_worker);
+           }))
       .def("finish_prefetch", under_lock(+[](Step& s, Queue& queue, py::object scope) {
              if (s.is_valid()) s.finish_prefetch(queue, unless_none(scope));
            }))
@@ -231,7 +242,8 @@ inline void bind_backward(Class<Step>& step) {
            }))
       .def("evict", under_lock(+[](Step& s, ValueVector values) {
              for (const auto& value : values)
-               if (value->is(State::HELD) && (value->is_in_tier() || can_be_rebuilt(*value))) s.table.drop(value);
+               if (value->is(State::HELD) && (value->is_in_tier() || can_be_rebuilt(*value)))
+                 s.table.drop(value);
            }));
 }
 
@@ -247,11 +259,13 @@ inline void bind_step(py::module_& module) {
       .def("obstacle", [](Probe& probe) { return probe.obstacle(); });
   Class<Step> step(module, "Step");
   step.def(py::init([](py::handle owner, const Ref<Engine>& engine, py::object transfers, py::object advice,
-                       std::optional<Ref<Expectations>> expectations, py::handle clone, py::handle cast, bool has_policy) {
+                       std::optional<Ref<Expectations>> expectations, py::handle clone, py::handle cast,
+                       bool has_policy) {
         engine->table.transfers = std::move(transfers);
         engine->ledger.has_tier = is_true(engine->table.transfers.attr("has_tier"));
         engine->ledger.batch_bytes = engine->table.transfers.attr("batch_bytes").cast<int64_t>();
-        auto made = make<Step>(owner, engine, make<Advice>(advice, expectations.value_or(nullptr)), op_for(clone), op_for(cast));
+        auto made = make<Step>(owner, engine, make<Advice>(advice, expectations.value_or(nullptr)),
+                               op_for(clone), op_for(cast));
         made->has_policy = has_policy;
         return made;
       }))
@@ -268,12 +282,13 @@ inline void bind_step(py::module_& module) {
 
 inline void bind_hooks(py::module_& module) {
   Saved::define();
-  Class<Slot>(module, "Slot").def(py::init([] { return make<Slot>(); })).def("fill", [](Slot& slot, Ref<Step> step) {
-    slot.step = std::move(step);
-  });
+  Class<Slot>(module, "Slot")
+      .def(py::init([] { return make<Slot>(); }))
+      .def("fill", [](Slot& slot, Ref<Step> step) { slot.step = std::move(step); });
   Class<Router>(module, "Router")
       .def(py::init([](py::handle hooks, py::object announced) { return make<Router>(hooks, announced); }))
-      .def("send_all_to", [](Router& router, std::optional<Ref<Slot>> slot) { router.slot = slot.value_or(nullptr); });
+      .def("send_all_to",
+           [](Router& router, std::optional<Ref<Slot>> slot) { router.slot = slot.value_or(nullptr); });
   module.def("intercept", [](py::handle described) { return Interceptor::install(op_for(described)); });
   module.def("follow_rebinding", &Saved::follow_rebinding);
   static PyMethodDef hooks[] = {

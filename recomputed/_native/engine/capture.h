@@ -42,7 +42,8 @@ class Capture {
     Ledger& ledger = tracker_.ledger;
     value->info->held_from = tracker_.log->clock;
     const Action action = tracker_.advice->action_for(*value->info);
-    const bool can_wait = ledger.room_bytes() > ledger.table.used_bytes() && value->info->trunk_length < kRoomyTrunk;
+    const bool can_wait =
+        ledger.room_bytes() > ledger.table.used_bytes() && value->info->trunk_length < kRoomyTrunk;
     if (action == Action::RECOMPUTE || (action == Action::NONE && can_wait)) return;
     // Under someone else's hooks, such as torch's checkpoint, the user has chosen what is held.
     if (!is_true(ledger.host.attr(NAME(is_packing))())) return;
@@ -78,7 +79,8 @@ class Capture {
 
   bool copies_now(const Info& info, int64_t nbytes) const {
     // A step with other sizes has to make the same values, or the plan would serve it less well.
-    if (const auto* expected = tracker_.advice->entry_for(info)) return !expected->was_lent && nbytes <= kSmallBytes;
+    if (const auto* expected = tracker_.advice->entry_for(info))
+      return !expected->was_lent && nbytes <= kSmallBytes;
     return tracker_.copied_bytes() + nbytes <= kEagerBytes;
   }
 

@@ -9,13 +9,14 @@ namespace recomputed {
 constexpr double kOpaqueFlopsPerByte = 200;
 
 inline double guess_opaque_seconds(const Device& device, Tensors arguments, int64_t made_bytes) {
-  const bool has_matrix =
-      std::ranges::any_of(arguments, [](const Tensor& tensor) { return tensor.dim() > 1 && is_parameter(tensor); });
+  const bool has_matrix = std::ranges::any_of(
+      arguments, [](const Tensor& tensor) { return tensor.dim() > 1 && is_parameter(tensor); });
   return device.guess_seconds(3.0 * made_bytes, has_matrix * kOpaqueFlopsPerByte * made_bytes);
 }
 
 // By torch's formula, which is Python. It is negative if that does not cover this call.
-inline double count_flops(Engine& engine, const Op& op, c10::ArrayRef<c10::IValue> args, const Tensor& output) {
+inline double count_flops(Engine& engine, const Op& op, c10::ArrayRef<c10::IValue> args,
+                          const Tensor& output) {
   uint64_t key = mix(0, op.python);
   auto add_shape = [&](const Tensor& tensor, Place) {
     for (int64_t size : tensor.sizes()) key = mix(key, size);
@@ -42,6 +43,7 @@ inline double guess_op_seconds(Engine& engine, const Op& op, c10::ArrayRef<c10::
       if (tensor.layout() == c10::kStrided && !tensor.is_nested()) moved_bytes += size_of(tensor);
       else has_shapes = false;
   const double flops = op.flops && has_shapes ? count_flops(engine, op, args, outputs[0]) : 0;
-  return flops < 0 ? engine.device.guess_seconds(10 * moved_bytes) : engine.device.guess_seconds(moved_bytes, flops);
+  return flops < 0 ? engine.device.guess_seconds(10 * moved_bytes)
+                   : engine.device.guess_seconds(moved_bytes, flops);
 }
 }  // namespace recomputed

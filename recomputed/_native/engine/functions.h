@@ -55,12 +55,13 @@ class OpenFunction {
 
   // `tensors` are the arguments that a replay gets from the table, the other arguments, and the results.
   // `positions` says which argument each of the first two kinds is.
-  void leave(Tensors tensors, const std::vector<int64_t>& positions, size_t operand_count, Probe* region_probe,
-             bool in_region) {
+  void leave(Tensors tensors, const std::vector<int64_t>& positions, size_t operand_count,
+             Probe* region_probe, bool in_region) {
     tensors_ = tensors, argument_count_ = positions.size(), operand_count_ = operand_count;
     const std::vector<size_t> fresh = fresh_results();
     const py::object own_obstacle = call_.attr(NAME(obstacle));
-    std::string obstacle = own_obstacle.is_none() ? probe->obstacle(is_compiled) : own_obstacle.cast<std::string>();
+    std::string obstacle =
+        own_obstacle.is_none() ? probe->obstacle(is_compiled) : own_obstacle.cast<std::string>();
     if (!obstacle.empty() && region_probe) region_probe->forbid("it calls " + name() + ", and " + obstacle);
     auto note_obstacle = [&] {
       if (!obstacle.empty()) tracker_.log->obstacle = name() + " is not called again, as " + obstacle;
@@ -73,7 +74,8 @@ class OpenFunction {
 
     // Whatever its ops have made or written, its kernels may have written too.
     for (const auto& made : std::exchange(made_, {}))
-      if (Storage storage{made->storage.lock()}; storage && !probe->was_given(storage) && made->weights.empty())
+      if (Storage storage{made->storage.lock()};
+          storage && !probe->was_given(storage) && made->weights.empty())
         tracker_.disturb(made);
     const py::object written = code_.attr(NAME(written));
     for (size_t t = 0; t < positions.size(); ++t) {

@@ -80,7 +80,8 @@ inline PyObject* pack_hook(PyObject*, PyObject* const* hooks_and_tensor, Py_ssiz
 inline PyObject* unpack_hook(PyObject*, PyObject* packed) {
   return guarded([&] {
     if (Py_TYPE(packed) == Saved::type) return Saved::of(packed).unpack();
-    static const py::handle in_python = py::object(py::module_::import("recomputed._memory.packed").attr("unpack")).release();
+    static const py::handle in_python =
+        py::object(py::module_::import("recomputed._memory.packed").attr("unpack")).release();
     return in_python(py::handle(packed));
   });
 }
@@ -90,7 +91,10 @@ class Interceptor : public c10::OperatorKernel {
   // Returns whether the op now comes here. Registrations last as long as the process, since another thread
   // may be inside one at any time.
   static bool install(const Op& op) {
-    static const bool is_listening = (new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>())), true);
+    static const bool is_listening =
+        (new c10::RegistrationHandleRAII(
+             c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>())),
+         true);
     const auto& name = op.handle.operator_name();
     if (Interceptor* known = find(name)) return known->op_ = &op, is_listening;
     if (op.handle.hasKernelForDispatchKey(kKey)) return false;
@@ -99,7 +103,8 @@ class Interceptor : public c10::OperatorKernel {
       const std::lock_guard guard(mutex_);
       by_name()[name] = kernel.get();
     }
-    auto* library = new torch::Library(torch::Library::IMPL, std::string(*name.getNamespace()), kKey, __FILE__, __LINE__);
+    auto* library =
+        new torch::Library(torch::Library::IMPL, std::string(*name.getNamespace()), kKey, __FILE__, __LINE__);
     library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
     return true;
   }
@@ -142,7 +147,8 @@ class Interceptor : public c10::OperatorKernel {
     }
   };
 
-  explicit Interceptor(const Op& op) : op_(&op), to_python_(op.handle.getComputedKernelForDispatchKey(kKey)) {}
+  explicit Interceptor(const Op& op)
+      : op_(&op), to_python_(op.handle.getComputedKernelForDispatchKey(kKey)) {}
 
   static std::unordered_map<c10::OperatorName, Interceptor*>& by_name() {
     static auto* interceptors = new std::unordered_map<c10::OperatorName, Interceptor*>;

@@ -124,6 +124,7 @@ class Ledger {
             [&] {
               for (const auto& value : snapshot_of(table.shared()))
                 if (value->is(State::SHARED)) outlive_forward(value);
+              drop_unused_anchors();
             });
     if (shortage_) throw_python(host.attr("budget_error")(std::exchange(shortage_, {})));
   }
@@ -328,7 +329,8 @@ class Ledger {
       if (value->policy() != Policy::NONE || outbox_bytes_ >= batch_bytes) send_outbox();
     }
     if (room_bytes() < 0 || table.used_bytes() > table.log->peak_bytes) make_room(0);
-    const bool is_a_must = value->policy() == Policy::MUST_RECOMPUTE || value->policy() == Policy::MUST_OFFLOAD;
+    const bool is_a_must =
+        value->policy() == Policy::MUST_RECOMPUTE || value->policy() == Policy::MUST_OFFLOAD;
     if (is_a_must && info.fate != action && !shortage_)
       host.attr("check_policy")(static_cast<int>(value->policy()), info.label, value->nbytes());
     if (was_pressed_ && has_tier && !advice->has_plan()) evict_early();

@@ -91,10 +91,10 @@ struct Info : Counted {
     static const py::handle kind = Labels::named("ValueInfo"), actions = Labels::named("ACTIONS");
     py::tuple parents(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) parents[i] = inputs[i];
-    return kind(index, label, nbytes, key, first_use, last_use, held_from, saved_from, saved_last, saved_until,
-                maker, seconds, backward_ratio, parents, or_none(stopwatch),
-                actions[py::int_(static_cast<int>(fate))], sent_bytes, viewed_bytes, must_stay, is_weight_copy,
-                was_lent, or_none(opaque), call, module ? module : py::str());
+    return kind(index, label, nbytes, key, first_use, last_use, held_from, saved_from, saved_last,
+                saved_until, maker, seconds, backward_ratio, parents, or_none(stopwatch),
+                actions[py::int_(static_cast<int>(fate))], sent_bytes, viewed_bytes, must_stay,
+                is_weight_copy, was_lent, or_none(opaque), call, module ? module : py::str());
   }
 };
 

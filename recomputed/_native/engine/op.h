@@ -1,4 +1,5 @@
-// What the engine knows of an op. The rules are Python's (`_record/ops.py`), and this is a copy of its answers.
+// What the engine knows of an op. The rules are Python's (`_record/ops.py`), and this is a copy of its
+// answers.
 #pragma once
 
 #include <ATen/Context.h>

@@ -1,7 +1,7 @@
 // Watches one call of opaque code for what would make a replay unsafe.
 //
-// Its ops show collectives and most writes. An *examination* also looks for kernels: bytes that change with no
-// op to account for it. That costs a checksum for each tensor, and a wait for the device.
+// Its ops show collectives and most writes. An *examination* also looks for kernels: bytes that change with
+// no op to account for it. That costs a checksum for each tensor, and a wait for the device.
 #pragma once
 
 #include <set>
@@ -20,7 +20,8 @@ class Probe : public Counted {
       Seen& seen = seen_[arguments[position].storage()];
       // A slice may be part of a whole dataset.
       const Geometry view = Geometry::of(arguments[position]);
-      const bool is_slice = seen.positions.empty() && 2 * view.nbytes() < size_of(arguments[position].storage());
+      const bool is_slice =
+          seen.positions.empty() && 2 * view.nbytes() < size_of(arguments[position].storage());
       seen.view = is_slice ? std::optional(view) : std::nullopt;
       seen.positions.push_back(position);
     }
@@ -88,7 +89,8 @@ class Probe : public Counted {
     for (const Storage& storage : read)
       if (follows_results_ && seen_[storage].checksum) compare(storage);
     {
-      auto leave = c10::make_scope_exit([this, before = std::exchange(is_inside_op, true)] { is_inside_op = before; });
+      auto leave =
+          c10::make_scope_exit([this, before = std::exchange(is_inside_op, true)] { is_inside_op = before; });
       run();
     }
     for_each_tensor(top(), [&](const Tensor& tensor, Place) {

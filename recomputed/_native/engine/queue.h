@@ -164,7 +164,8 @@ class Queue : public Counted {
     for (size_t i = 0; i < missing.size(); ++i)
       for (const auto& input : missing[i]->recipe()->inputs)
         if (input->is_claiming() && seen.add(*input)) missing.push_back(input.get());
-    std::ranges::sort(missing, std::greater(), [](const Value* value) { return value->recipe()->info->index; });
+    std::ranges::sort(missing, std::greater(),
+                      [](const Value* value) { return value->recipe()->info->index; });
     auto uses = uses_;
     for (Value* value : missing) {
       const double due = uses[value].first;

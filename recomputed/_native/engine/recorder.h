@@ -39,7 +39,8 @@ class Recorder : public Tracker {
     auto run = [&] { Call(*this, op, stack, kernel).run(); };
     auto watched = [&] { function_ ? Ref<Probe>(function_->probe)->watch(op, stack, run) : run(); };
     // A compiled graph allocates unseen, and its own probe allows for that.
-    if (region_probe && !(function_ && function_->is_compiled)) Ref<Probe>(region_probe)->watch(op, stack, watched);
+    if (region_probe && !(function_ && function_->is_compiled))
+      Ref<Probe>(region_probe)->watch(op, stack, watched);
     else watched();
   }
 
@@ -80,7 +81,11 @@ class Recorder : public Tracker {
   class Call {
    public:
     Call(Recorder& recorder, const Op& op, Stack& stack, Kernel kernel)
-        : r_(recorder), op_(op), stack_(stack), kernel_(kernel), first_(stack.size() - op.argument_count),
+        : r_(recorder),
+          op_(op),
+          stack_(stack),
+          kernel_(kernel),
+          first_(stack.size() - op.argument_count),
           args_(stack.begin() + first_, stack.end()) {
       for_each_tensor(args_, [&](const Tensor& tensor, Place place) {
         tensors_.push_back(tensor);
@@ -93,17 +98,22 @@ class Recorder : public Tracker {
       // A custom Function's forward may turn grad mode back on, but leaves forward mode off.
       const bool is_differentiated = autograd.get_grad_mode() && autograd.get_fw_grad_mode();
       const bool in_function = r_.function_ && !r_.in_unrecorded_code;
-      is_recorded_ = r_.in_ordinary_code() ? is_differentiated : in_function && !r_.function_->has_kernels && !op_.is_view;
+      is_recorded_ = r_.in_ordinary_code() ? is_differentiated
+                                           : in_function && !r_.function_->has_kernels && !op_.is_view;
       is_replayable_ = is_recorded_ && op_.is_replayable && may_be_replayed();
       if (is_recorded_) r_.table.streams.note_current("an op runs on a stream that saves nothing");
-      const bool is_plain = is_recorded_ ? !op_.is_foreign && op_.written.empty() && !op_.reshapes
-                                         : !op_.is_collective && std::ranges::none_of(tensors_, [&](const Tensor& tensor) { return r_.find(tensor).defined(); });
+      const bool is_plain =
+          is_recorded_ ? !op_.is_foreign && op_.written.empty() && !op_.reshapes
+                       : !op_.is_collective && std::ranges::none_of(tensors_, [&](const Tensor& tensor) {
+                           return r_.find(tensor).defined();
+                         });
       if (in_function || !is_plain) r_.engine.run([&] { before(in_function); });
       try {
         run_kernel();
       } catch (const std::exception&) {
         // Its target has a recipe by now, and the kernel may have got half way.
-        if (recipe_ && !r_.engine.is_interrupted) current_error(), r_.engine.run([&] { r_.disturb(tensors_[0]); });
+        if (recipe_ && !r_.engine.is_interrupted)
+          current_error(), r_.engine.run([&] { r_.disturb(tensors_[0]); });
         throw;
       }
       if (recipe_) outputs_.push_back(tensors_[0]);
@@ -140,7 +150,8 @@ class Recorder : public Tracker {
       if (!is_recorded_) return note_writes(/*to_any=*/op_.is_collective || !in_function);
       if (code_) before_custom_op();
       else if (op_.is_in_place && !op_.reshapes) record_in_place();
-      else if ((!op_.written.empty() || op_.is_foreign) && op_.writes(is_switched_on_)) note_writes(op_.is_foreign);
+      else if ((!op_.written.empty() || op_.is_foreign) && op_.writes(is_switched_on_))
+        note_writes(op_.is_foreign);
       if ((op_.is_in_place || op_.reshapes) && !tensors_.empty()) expect_version_bump(r_.find(tensors_[0]));
     }
 
@@ -167,7 +178,8 @@ class Recorder : public Tracker {
       if (tracked && tracked->weights.empty()) {
         const bool is_blank = op_.overwrites_first && covers_storage(tensors_[0]);
         const bool has_past = tracked->value->recipe() && !tracked->value->is_made_by_region();
-        if ((is_blank || has_past) && capture(tensors_[0], [&](Place at) { return is_blank && !at.argument; })) {
+        if ((is_blank || has_past) &&
+            capture(tensors_[0], [&](Place at) { return is_blank && !at.argument; })) {
           const Ref<Value> value = r_.new_value(op_.python, size_of(tensors_[0].storage()));
           add_output(*value, 0);
           return r_.supersede(tracked, value);
@@ -183,10 +195,13 @@ class Recorder : public Tracker {
       const bool is_timed = is_recorded_ && r_.advice->is_timing();
       bool is_retry = false;
       auto attempt = [&] {
-        if (std::exchange(is_retry, true)) stack_.resize(first_), stack_.insert(stack_.end(), args_.begin(), args_.end());
+        if (std::exchange(is_retry, true))
+          stack_.resize(first_), stack_.insert(stack_.end(), args_.begin(), args_.end());
         if (is_timed && r_.device.is_accelerator) stopwatch_ = r_.device.python.attr(NAME(start_stopwatch))();
         const double start = is_timed ? now() : 0;
-        if (draws) draw_ = r_.ledger.host.attr(NAME(watch_draw))(given_generator(), py::cpp_function([&] { launch(); }));
+        if (draws)
+          draw_ =
+              r_.ledger.host.attr(NAME(watch_draw))(given_generator(), py::cpp_function([&] { launch(); }));
         else launch();
         if (is_timed && r_.device.is_accelerator) stopwatch_.attr(NAME(stop))();
         else if (is_timed) stopwatch_ = py::float_(now() - start);
@@ -196,7 +211,8 @@ class Recorder : public Tracker {
     }
 
     std::optional<at::Generator> given_generator() const {
-      return op_.generator_position < 0 ? std::nullopt : args_[op_.generator_position].toOptional<at::Generator>();
+      return op_.generator_position < 0 ? std::nullopt
+                                        : args_[op_.generator_position].toOptional<at::Generator>();
     }
 
     void launch() {
@@ -215,9 +231,11 @@ class Recorder : public Tracker {
         kernel_(true);
       }
       probe_->finish({});
-      if (!op_.is_random && is_true(has_drawn())) probe_->forbid("it draws random numbers, and has no tag to say so");
+      if (!op_.is_random && is_true(has_drawn()))
+        probe_->forbid("it draws random numbers, and has no tag to say so");
       std::string obstacle = probe_->obstacle();
-      if (obstacle.empty() && !probe_->written.empty()) obstacle = "it writes an argument, against its schema";
+      if (obstacle.empty() && !probe_->written.empty())
+        obstacle = "it writes an argument, against its schema";
       if (obstacle.empty()) return;
       code_.attr("exclude")(obstacle);
       is_replayable_ = false;
@@ -255,7 +273,8 @@ class Recorder : public Tracker {
     template <class IsBlank>
     bool capture(Tensors outputs, const IsBlank& is_blank) {
       const Device& device = r_.device;
-      if (!std::ranges::all_of(outputs, [&](const Tensor& output) { return device.is_ordinary(output); })) return false;
+      if (!std::ranges::all_of(outputs, [&](const Tensor& output) { return device.is_ordinary(output); }))
+        return false;
       const Capture capture(r_, outputs, op_.is_foreign, r_.in_region());
       auto recipe = make<OpRecipe>(op_, r_.engine.settings);
       recipe->args.assign(args_.begin(), args_.end());
@@ -294,12 +313,14 @@ class Recorder : public Tracker {
 
     // The whole stack counts: its innermost frames are torch's, and the same for every `nn.Linear`.
     uint64_t stack_hash(uint64_t key) const {
-      if (const auto found = r_.engine.origins.find(key); found != r_.engine.origins.end() && found->second.stack)
+      if (const auto found = r_.engine.origins.find(key);
+          found != r_.engine.origins.end() && found->second.stack)
         return found->second.stack;
       uint64_t hash = 1;
       auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
       while (auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr())) {
-        const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+        const auto code =
+            py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
         hash = mix(mix(hash, code), PyFrame_GetLasti(raw));
         frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
       }
@@ -316,7 +337,8 @@ class Recorder : public Tracker {
                                         : guess_op_seconds(r_.engine, op_, args_, tensors_, outputs_);
       if (!op_.flops || !c10::GradMode::is_enabled()) return;
       // A product has one more product for each of its factors that needs a gradient.
-      const auto factors = std::ranges::count_if(tensors_, [](const Tensor& t) { return t.requires_grad() && t.dim() > 1; });
+      const auto factors =
+          std::ranges::count_if(tensors_, [](const Tensor& t) { return t.requires_grad() && t.dim() > 1; });
       info_->backward_ratio = std::min<double>(factors, 2.5);
     }
 

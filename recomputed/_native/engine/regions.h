@@ -65,7 +65,8 @@ class OpenRegion {
     if (!recipe_ || notes_[tracked].is_partly_copied) return;
     const int64_t first = *(notes_[tracked].saved_at = notes_[tracked].saved_at.value_or(position));
     adopt(tracked, position);
-    if (insists_on(tracked) && leans_on_opaque_code(*tracked->value)) make_it(*tracked->value, first, position);
+    if (insists_on(tracked) && leans_on_opaque_code(*tracked->value))
+      make_it(*tracked->value, first, position);
   }
 
   // Gives the storage's value this recipe, if the region has saved it and it has no other.

@@ -41,7 +41,8 @@ class Replay : public Workspace {
 
   Storage take(Value& value) override {
     Storage storage = read(value);
-    const bool is_last_reader = value.claims() == 1 && value.locks() == 2 && !value.saves() && !value.is_anchor();
+    const bool is_last_reader =
+        value.claims() == 1 && value.locks() == 2 && !value.saves() && !value.is_anchor();
     // The other owner is `storage`.
     if (!is_last_reader || !is_made(value) || in_region_ || count_owners(storage) > 2)
       return device.copy(storage, 0, value.nbytes());
@@ -92,7 +93,8 @@ class Replay : public Workspace {
     const Value& current = *ancestry[i];
     if (current.weight() && !current.intact_weight())
       throw_python(ledger.host.attr("weight_was_written")(label, current.weight()->owner));
-    const bool is_unwritten = current.is_lent() ? current.is_as_recorded() : current.is_on_hand() || has_fault;
+    const bool is_unwritten =
+        current.is_lent() ? current.is_as_recorded() : current.is_on_hand() || has_fault;
     if (current.info->was_lent && !is_unwritten)
       throw_python(ledger.host.attr("input_was_written")(label, current.nbytes()));
     if (!current.recipe() || current.is_on_hand()) continue;

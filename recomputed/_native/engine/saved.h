@@ -1,5 +1,5 @@
-// What autograd holds in place of a saved tensor. It is written against Python's own interface, because a step
-// makes thousands, and pybind11 takes longer over each than all the rest of a pack.
+// What autograd holds in place of a saved tensor. It is written against Python's own interface, because a
+// step makes thousands, and pybind11 takes longer over each than all the rest of a pack.
 #pragma once
 
 #include <ATen/SequenceNumber.h>
@@ -21,7 +21,8 @@ class Saved {
                                     {}};
     PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)}, {Py_tp_methods, methods}, {}};
     // Each is Python's header, and then an instance of this class.
-    PyType_Spec spec{"recomputed.Saved", sizeof(PyObject) + sizeof(Saved), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    PyType_Spec spec{"recomputed.Saved", sizeof(PyObject) + sizeof(Saved), 0,
+                     Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
     if (!type) throw py::error_already_set();
   }
@@ -32,7 +33,8 @@ class Saved {
   }
 
   // Returns `None` for a tensor that the engine does not take.
-  static py::object pack(Step& step, const Tensor& tensor, Policy policy = Policy::NONE, int64_t position = -1) {
+  static py::object pack(Step& step, const Tensor& tensor, Policy policy = Policy::NONE,
+                         int64_t position = -1) {
     ++step.engine.activity;
     step.engine.raise_failure();
     std::unique_ptr<Save> save;
@@ -58,9 +60,11 @@ class Saved {
     return object;
   }
 
-  // Autograd keeps an op's input as the very object, and so follows `tensor.data = other`. Each of those saves
-  // gets `replace()` in place of the old memory. `is_input(next_node)` tells them from the saves of a result.
-  static void follow_rebinding(const Tensor& tensor, const py::function& is_input, const py::function& replace) {
+  // Autograd keeps an op's input as the very object, and so follows `tensor.data = other`. Each of those
+  // saves gets `replace()` in place of the old memory. `is_input(next_node)` tells them from the saves of a
+  // result.
+  static void follow_rebinding(const Tensor& tensor, const py::function& is_input,
+                               const py::function& replace) {
     std::vector<py::object> found;
     for (Saved* each = newest_; each; each = each->older_)
       if (each->source_._unsafe_get_target() == tensor.unsafeGetTensorImpl()) found.push_back(each->object());
@@ -77,7 +81,8 @@ class Saved {
       if (weight_.requires_grad()) limits_->note_allocation(size_of(weight_));
       return py::cast(weight_);
     }
-    check_version(save_->counter.current_version(), save_->version, save_->geometry.dtype, save_->geometry.sizes);
+    check_version(save_->counter.current_version(), save_->version, save_->geometry.dtype,
+                  save_->geometry.sizes);
     return replacement_ ? replacement_.attr("unpack")() : load();
   }
 
@@ -93,10 +98,12 @@ class Saved {
       const py::object caller = step.ledger.host.attr(NAME(current_caller))();
       asker.is_awaited = !caller.is_none();
       bool sets_random_state = false;
-      if (asker.is_awaited) step.engine.run([&] { sets_random_state = step.needs_global_random_state(*save_); });
+      if (asker.is_awaited)
+        step.engine.run([&] { sets_random_state = step.needs_global_random_state(*save_); });
       // On the loop's own thread, no other task can draw meanwhile.
       if (sets_random_state)
-        return caller.attr("call")(py::cpp_function([self = object(), asker] { return of(self).fetch(asker); }));
+        return caller.attr("call")(
+            py::cpp_function([self = object(), asker] { return of(self).fetch(asker); }));
     }
     return py::cast(fetch(asker));
   }
@@ -137,7 +144,8 @@ class Saved {
   py::object is_dropped() { return py::bool_(save_->tracked->value->is_dropped()); }
 
   // Autograd makes this check itself only when there are no saved-tensor hooks.
-  static void check_version(int64_t version, int64_t expected, c10::ScalarType dtype, c10::IntArrayRef sizes) {
+  static void check_version(int64_t version, int64_t expected, c10::ScalarType dtype,
+                            c10::IntArrayRef sizes) {
     if (version == expected) return;
     const py::handle torch_dtype = reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype));
     const py::object stale = py::module_::import("recomputed._memory.packed").attr("stale_error");

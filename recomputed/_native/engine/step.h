@@ -51,7 +51,10 @@ class Step : EngineOwner, public Recorder, public Counted {
  public:
   // `owner` is a `Step` of `_step/step.py`.
   Step(py::handle owner, const Ref<Engine>& engine, Ref<Advice> advice, const Op& clone, const Op& cast)
-      : EngineOwner{engine}, Recorder(*engine, make<Log>(), std::move(advice), clone), owner_(owner), cast_(cast) {
+      : EngineOwner{engine},
+        Recorder(*engine, make<Log>(), std::move(advice), clone),
+        owner_(owner),
+        cast_(cast) {
     table.log = log;
     ledger.advice = this->advice;
     ledger.begin_step();
@@ -89,8 +92,8 @@ class Step : EngineOwner, public Recorder, public Counted {
 
   // Forward. All that follows runs under the engine's lock.
 
-  // Null for a tensor that is to be kept as plain autograd keeps it. `position` is its place among the tensors
-  // that the innermost open region saves, or -1.
+  // Null for a tensor that is to be kept as plain autograd keeps it. `position` is its place among the
+  // tensors that the innermost open region saves, or -1.
   std::unique_ptr<Save> pack(const Tensor& tensor, Policy policy, int64_t position) {
     if (in_function()) forbid_call("it builds a graph of its own");
     const Ref<Tracked> tracked = track(tensor);
@@ -159,7 +162,8 @@ class Step : EngineOwner, public Recorder, public Counted {
         [&] {
           if (has_raised || !region->needs_lockstep() || region->is_automatic()) return;
           saves.emplace();
-          for (const auto& input : region->inputs) saves->push_back(input.copy ? save_copy(*input.copy) : nullptr);
+          for (const auto& input : region->inputs)
+            saves->push_back(input.copy ? save_copy(*input.copy) : nullptr);
           region->withdraw();
         },
         [&] { region->exit(); });
@@ -262,6 +266,7 @@ class Step : EngineOwner, public Recorder, public Counted {
         [&] {
           end_forward();
           for (const auto& tracked : ledger.storages_to_recall()) disturb(tracked);
+          ledger.drop_unused_anchors();
           Verifier& verifier = ledger.verifier;
           const bool can_tell_aliases = saved_.empty() && verifier.has_doubts;
           if (can_tell_aliases ? engine.weights.have_alias() : !verifier.sources_in_place().empty())
@@ -296,19 +301,22 @@ class Step : EngineOwner, public Recorder, public Counted {
   void choose_policy(Value& value, const Tensor& tensor, Policy given) {
     using enum Policy;
     const Policy fallback = value.policy() != NONE || value.saves() ? value.policy() : scope_policy;
-    if (given != NONE || fallback != value.policy()) table.set_policy(value, given != NONE ? given : fallback);
+    if (given != NONE || fallback != value.policy())
+      table.set_policy(value, given != NONE ? given : fallback);
     // A selective context has asked that this custom op run once, and a check of a replay would run it too.
     if (given == MUST_SAVE && dynamic_cast<OpRecipe*>(value.recipe().get()) && value.recipe()->is_opaque)
       table.withdraw_recipe(value);
     const Policy policy = value.policy();
-    if (!has_policy || value.saves() || policy == MUST_SAVE || policy == MUST_RECOMPUTE || policy == MUST_OFFLOAD)
+    if (!has_policy || value.saves() || policy == MUST_SAVE || policy == MUST_RECOMPUTE ||
+        policy == MUST_OFFLOAD)
       return;
     const auto answer = owner().attr(NAME(ask_policy))(value.info->label, tensor, value.nbytes()).cast<int>();
     if (answer) table.set_policy(value, static_cast<Policy>(answer));
   }
 
   py::object module_of(const Info& info) {
-    if (const auto found = engine.origins.find(info.key); found != engine.origins.end() && found->second.module)
+    if (const auto found = engine.origins.find(info.key);
+        found != engine.origins.end() && found->second.module)
       return found->second.module;
     py::object name = owner().attr(NAME(current_module))();
     if (log->is_whole()) engine.origins[info.key].module = name;
@@ -321,7 +329,8 @@ class Step : EngineOwner, public Recorder, public Counted {
            value.recipe()->inputs[0]->weight();
   }
 
-  std::unique_ptr<Save> add_save(const Ref<Tracked>& tracked, Geometry geometry, c10::VariableVersion counter) {
+  std::unique_ptr<Save> add_save(const Ref<Tracked>& tracked, Geometry geometry,
+                                 c10::VariableVersion counter) {
     Info& info = *tracked->value->info;
     if (!tracked->value->saves()) {
       tracked->geometry = geometry;
@@ -330,7 +339,8 @@ class Step : EngineOwner, public Recorder, public Counted {
       saved_.insert(tracked);
     } else if (tracked->geometry != geometry) {
       tracked->geometry.reset();
-      if (info.viewed_bytes) info.viewed_bytes = std::min(*info.viewed_bytes + geometry.nbytes(), info.nbytes);
+      if (info.viewed_bytes)
+        info.viewed_bytes = std::min(*info.viewed_bytes + geometry.nbytes(), info.nbytes);
     }
     info.saved_from = info.saved_from.value_or(log->clock);
     advice->note_save(info, log->clock);
@@ -347,7 +357,8 @@ class Step : EngineOwner, public Recorder, public Counted {
       if (info.fate == Action::NONE) info.fate = copy->is_on_hand() ? Action::KEEP : Action::RECOMPUTE;
     }
     const WeakStorage storage = copy->storage() ? copy->storage().getWeakStorageImpl() : no_storage();
-    auto save = add_save(copy->tracked() ? copy->tracked() : make<Tracked>(-1, storage, copy, 0), geometry, 0);
+    auto save =
+        add_save(copy->tracked() ? copy->tracked() : make<Tracked>(-1, storage, copy, 0), geometry, 0);
     table.settle(copy);
     return save;
   }
@@ -392,7 +403,8 @@ class Step : EngineOwner, public Recorder, public Counted {
   void check_background_reads() {
     if (read_in_background_.empty()) return;
     for (const auto& value : read_in_background_)
-      if (value->weight() && !value->intact_weight()) throw_python(ledger.host.attr("written_during_prefetch")());
+      if (value->weight() && !value->intact_weight())
+        throw_python(ledger.host.attr("written_during_prefetch")());
     read_in_background_.clear();
   }
 

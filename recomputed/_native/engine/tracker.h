@@ -90,7 +90,8 @@ class Tracker {
   Ref<Tracked> find(const Tensor& tensor) {
     if (tensor.is_sparse() || tensor.is_sparse_csr()) {
       // It may share its values with the dense tensor that it was made from.
-      const Tensor values = device.launch([&] { return tensor.is_sparse() ? tensor._values() : tensor.values(); });
+      const Tensor values =
+          device.launch([&] { return tensor.is_sparse() ? tensor._values() : tensor.values(); });
       return find(storage_of(values));
     }
     return find(storage_of(tensor));
@@ -166,11 +167,13 @@ class Tracker {
       // It is too late to copy a changed one. Recipes that read the old value find that out.
       if (own != tracked.weights.end() && (*own)->intact_weight()) value = *own;
       else if (own != tracked.weights.end()) tracked.weights.erase(own);
-      if (!value) add_weight(tracked, tensor, value = new_value(Labels::get().weight, size_of(tensor.storage())));
+      if (!value)
+        add_weight(tracked, tensor, value = new_value(Labels::get().weight, size_of(tensor.storage())));
     } else {
       // An alias. It can only be told whose if one parameter has the whole storage.
       value = tracked.weights[0];
-      if (tracked.weights.size() > 1 || !value->weight() || size_of(value->weight()->owner) != value->nbytes())
+      if (tracked.weights.size() > 1 || !value->weight() ||
+          size_of(value->weight()->owner) != value->nbytes())
         return nullptr;
     }
     return is_gathered(*value) || !value->intact_weight() ? nullptr : value;
@@ -201,7 +204,8 @@ class Tracker {
     if (!tracked->weights.empty()) {
       // A copy of a changed one would be of bytes that no recipe has read.
       for (const auto& value : Values(tracked->weights))
-        if (value->weight() && value->intact_weight()) table.retire_weight(value, ledger.copy_for_replays(*value));
+        if (value->weight() && value->intact_weight())
+          table.retire_weight(value, ledger.copy_for_replays(*value));
       if (Storage storage{tracked->storage.lock()}) tracked_.erase(storage);
     } else if (old.recipe() || old.uses() || old.is_in_tier()) {
       supersede(tracked, new_value(Labels::get().overwritten, old.nbytes()));
@@ -224,8 +228,9 @@ class Tracker {
       if (info.saved_from) advice->note_save(info, info.saved_last);
     }
     if (old->is(State::SHARED) && old->is_made_by_region()) table.set_recipe(*old, nullptr);
-    Storage copy = old->is_lent() ? ledger.copy_lent_value(*old)
-                   : old->is_ours() ? ledger.copy_for_replays(*old) : Storage();
+    Storage copy = old->is_lent()   ? ledger.copy_lent_value(*old)
+                   : old->is_ours() ? ledger.copy_for_replays(*old)
+                                    : Storage();
     table.supersede(tracked, successor, std::move(copy));
     if (successor->saves()) on_saved_value_written(tracked);
   }
@@ -259,7 +264,8 @@ class Tracker {
     // A kernel may sum in another order at another alignment.
     constexpr int64_t kAlignment = 256;
     const int64_t start = geometry.first_byte() / kAlignment * kAlignment, stop = geometry.end_byte();
-    if (2 * (stop - start) >= tracked.value->nbytes()) return {0, std::max(stop, tracked.value->nbytes()), true};
+    if (2 * (stop - start) >= tracked.value->nbytes())
+      return {0, std::max(stop, tracked.value->nbytes()), true};
     return {start, stop - start, false};
   }
 

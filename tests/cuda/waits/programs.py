@@ -5,8 +5,6 @@ import contextlib
 import functools
 
 import torch
-from recomputed._memory.restore import restore_ahead
-from recomputed._memory.verify import Verifier
 
 from recomputed import (
     CheckpointPolicy,
@@ -15,6 +13,7 @@ from recomputed import (
     recompute_handle,
     recompute_handle_collector_ctx,
 )
+from recomputed._native import build
 from tests.cuda.card import move_to, reuse_freed_blocks
 from tests.models import Opaque
 from tests.support import MiB, scheduler_with
@@ -46,19 +45,18 @@ class Program:
     def replay_on_side(self, op):
         """As backward does for the node after the one that it is at. Returns the value."""
         step = self.scheduler._steps.last
-        (value,) = [c.value for c in step.saved_storages if getattr(c.value.info.label, "func", None) is op]
-
-        def replay():
-            step.storages.end_forward()
-            with step.table.streams.on_side():
-                restore_ahead(step.ledger, value)
-
-        step.run_unscripted("a test steers it", replay)
+        (value,) = [
+            value for value, label in self.table().saved().items() if getattr(label, "func", None) is op
+        ]
+        step.native.end_forward()
+        step.engine.run(self.table().on_side, lambda: self.table().restore_ahead(value))
         return value
 
+    def table(self):
+        return build.load().Moves(self.scheduler._steps.last.native)
+
     def verify(self, value):
-        step = self.scheduler._steps.last
-        assert step.runtime.run(Verifier(step.table.device).allows, step.table, value, MiB)
+        assert self.scheduler._steps.last.engine.run(self.table().verify, value)
 
 
 def program(*, dropped=(), offloaded=(), activations=MiB, side_stream=True, steps=2):
@@ -245,8 +243,7 @@ def verified_from_a_value_of_the_side_stream(p):
     with p.scheduler:
         loss = (p.weight + 1).cos().sin().sum()
         source = p.replay_on_side(aten.add.Tensor)
-        step = p.scheduler._steps.last
-        p.verify(next(tracked.value for tracked in step.saved_storages if tracked.value is not source))
+        p.verify(next(value for value in p.table().saved() if value is not source))
     del loss
 
 
@@ -336,36 +333,6 @@ def weight_updated_during_a_replay_ahead(p):
         loss = (p.weight + 1).sin().sum()
         p.replay_on_side(aten.add.Tensor)
         p.update()
-    del loss
-
-
-# The native path, which runs from the third step on
-
-
-@program(dropped=[aten.add.Tensor], steps=3)
-def replayed_ahead_natively(p):
-    with p.scheduler:
-        (p.weight + 1).sin().exp().sum().backward()
-    assert p.scheduler.report().replays_ahead
-
-
-@program(dropped=[aten.add.Tensor], steps=3)
-def departs_after_a_replay_ahead(p):
-    with p.scheduler:
-        middle = (p.weight + 1).sin()
-        if p.step == 2:
-            middle.register_hook(lambda _: p.scheduler._steps.last.hand_over())
-        middle.exp().sum().backward()
-
-
-@program(offloaded=[aten.add.Tensor], steps=3)
-def departs_to_another_stream(p):
-    with p.scheduler:
-        x = p.weight + 1
-        loss = x.sin().sum()
-        with torch.cuda.stream(p.second if p.step == 2 else p.first):
-            del x
-            p.pack_something()
     del loss
 
 

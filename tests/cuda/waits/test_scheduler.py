@@ -1,6 +1,5 @@
 """Each wait and held reference of the scheduler is needed: a scenario passes with it, and fails without."""
 
-import ast
 import contextlib
 import pathlib
 import re
@@ -8,12 +7,9 @@ import sys
 from unittest import mock
 
 import pytest
-from recomputed._memory.table import Table
-from recomputed._memory.values import Value
 
 import recomputed
 from offload import Transfer
-from recomputed import _compat
 from recomputed._memory.streams import Streams
 from recomputed._step.caller import Caller
 from tests.cuda.card import skip_without_side_stream
@@ -22,72 +18,72 @@ from tests.software_gpu import take_races
 
 pytestmark = [pytest.mark.software_gpu, pytest.mark.usefixtures("late", "stalls_ignored")]
 
-# What is skipped, in which function, what it returns instead, and what then fails.
-CALLS = [
-    (Streams, "note_current", "_before", None, programs.made_on_a_stream_that_saves_nothing),
-    (Streams, "note_current", "is_on_first_stream", None, programs.departs_to_another_stream),
-    (Streams, "wait_for", "wait_for_fence", None, programs.replayed_ahead_natively),
-    (Streams, "wait_for_side", "_leave_scopes", None, programs.departs_after_a_replay_ahead),
-    (Streams, "wait_for", "retire_weight", None, programs.weight_updated_during_a_replay_ahead),
-    (Streams, "note_current", "look", None, programs.made_by_opaque_code_on_another_stream),
-    (Streams, "note_current", "end_forward", None, programs.handle_replayed_on_another_stream),
+# The hazard that the engine names for a wait, and what fails without that wait.
+WAITS = [
+    ("an op runs on a stream that saves nothing", programs.made_on_a_stream_that_saves_nothing),
+    ("opaque code has run on a stream that no op has", programs.made_by_opaque_code_on_another_stream),
+    ("a handle is replayed on a stream that no op has run on", programs.handle_replayed_on_another_stream),
     (
-        Streams,
-        "note_current",
-        "wait_for_side",
-        None,
+        "backward was called on a stream that no op has run on",
         programs.weight_updated_on_the_stream_that_called_backward,
     ),
-    (Streams, "note_current", "_fill", None, programs.region_called_on_a_stream_that_it_leaves),
-    (Streams, "join", "_offload_slice", None, programs.slice_packed_on_another_stream),
-    (Streams, "join", "_original", None, programs.verified_on_another_stream),
-    (Streams, "join", "suspect_writes", None, programs.suspected_on_another_stream),
-    (Streams, "join", "run", None, programs.prefetched_on_another_stream),
-    (Streams, "join", "unpack", None, programs.read_from_another_streams_pool),
-    (Streams, "join", "_vacate", None, programs.read_from_another_streams_pool),
-    (Streams, "join", "clear", None, moves.interrupted_on_another_stream),
-    (Streams, "work_elsewhere", "_writes_to", [], programs.offloaded_from_another_stream),
+    (
+        "a region's input is copied on a stream that no op has run on",
+        programs.region_called_on_a_stream_that_it_leaves,
+    ),
+    ("a slice is packed on another stream than wrote it", programs.slice_packed_on_another_stream),
+    ("a value is checked on another stream than wrote it", programs.verified_on_another_stream),
+    ("a source is written on another stream than takes its checksum", programs.suspected_on_another_stream),
+    ("a replay reads what another stream wrote", programs.prefetched_on_another_stream),
+    ("backward reads what another stream wrote", programs.read_from_another_streams_pool),
+    ("a block is freed that another stream has used", programs.read_from_another_streams_pool),
+    ("all is freed while another stream may be using it", moves.interrupted_on_another_stream),
+    ("the program is about to write a weight", programs.weight_updated_during_a_replay_ahead),
+    (
+        "the program is about to write what a replay reads",
+        programs.source_of_a_replay_overwritten_by_backward,
+    ),
+    ("a result of the side stream is read", programs.replayed_ahead),
+    ("a result of the side stream is read", programs.replayed_from_a_value_of_the_side_stream),
+    ("a result of the side stream is read", programs.verified_from_a_value_of_the_side_stream),
+    ("a result of the side stream is read", programs.verified_after_a_replay_ahead),
+    ("a result of the side stream is read", moves.reloaded_during_a_replay),
+    ("a block is freed that the side stream reads", moves.held_back_and_needed),
+    (
+        "the optimizer may write what a replay reads",
+        programs.weight_updated_after_a_replay_that_was_not_needed,
+    ),
+    (
+        "blocks go back to the pools of streams that are forgotten",
+        moves.held_back_before_a_step_on_another_stream,
+    ),
+    ("all is freed while a replay may be running", moves.interrupted_after_a_replay_ahead),
+]
+# What is skipped, in which function, what it returns instead, and what then fails.
+CALLS = [
+    (Streams, "events_before_copy", None, [], programs.offloaded_from_another_stream),
+    (Streams, "events_before_copy", None, [], moves.offloaded_after_a_replay_ahead),
     (Streams, "_hold_side_back", "on_side", None, programs.replayed_ahead_from_a_kept_value),
     (Streams, "_hold_side_back", "on_side", None, moves.side_block_reused_while_backward_reads_it),
     (Streams, "_hold_side_back", "forget", None, moves.side_block_read_before_a_step_on_another_stream),
-    (Streams, "wait_for", "wait_until_readable", None, programs.replayed_ahead),
-    (Streams, "wait_for", "supersede", None, programs.source_of_a_replay_overwritten_by_backward),
-    (Streams, "wait_for", "free_held_back", None, moves.held_back_and_needed),
-    (
-        Streams,
-        "wait_for_side",
-        "_end_backward",
-        None,
-        programs.weight_updated_after_a_replay_that_was_not_needed,
-    ),
-    (Streams, "wait_for_side", "forget", None, moves.held_back_before_a_step_on_another_stream),
-    (Streams, "wait_for_side", "clear", None, moves.interrupted_after_a_replay_ahead),
-    (Streams, "has_passed", "reap", True, moves.held_back_and_reaped),
     (Streams, "everyone", "finish_offload", [], moves.offloaded_during_a_replay),
-    (Streams, "everyone", "_cancel_transfer", [], moves.offload_cancelled_during_a_replay),
-    (Table, "_hold_back", "_vacate", None, programs.source_of_a_replay_freed_with_its_graph),
-    (Table, "_writes_to", "start_offload", [], moves.offloaded_after_a_replay_ahead),
-    (Table, "wait_until_readable", "unpack", None, programs.replayed_ahead),
-    (Table, "wait_until_readable", "read", None, programs.replayed_from_a_value_of_the_side_stream),
-    (Table, "wait_until_readable", "read", None, programs.verified_from_a_value_of_the_side_stream),
-    (Table, "wait_until_readable", "read", None, programs.verified_after_a_replay_ahead),
+    (Streams, "everyone", "cancel", [], moves.offload_cancelled_during_a_replay),
     (Transfer, "wait", "_finish", None, programs.reloaded),
     (Transfer, "cancel", "cancel", None, programs.source_of_an_offload_overwritten_by_backward),
     (Caller, "on_this_stream", "run_backward", contextlib.nullcontext, programs.awaited_on_another_stream),
-    (_compat, "has_post_accumulate_hooks", "<genexpr>", False, programs.weight_updated_inside_backward),
 ]
 # Without these nothing races, as `offload` holds the storage. It stays on the device, uncounted.
 RELEASES = [
     (Transfer, "wait", "_finish", None, moves.offloaded_during_a_replay),
-    (Transfer, "cancel", "clear", None, moves.interrupted_during_an_offload),
+    (Transfer, "cancel", "cancel", None, moves.interrupted_during_an_offload),
 ]
-# What a value remembers of the side stream, and the function that notes it.
-MARKS = [
-    ("written_by", "hold_replayed", programs.replayed_ahead),
-    ("written_by", "finish_reload", moves.reloaded_during_a_replay),
-    ("read_by", "read", programs.source_of_a_replay_freed_with_its_graph),
+# These lean on what the engine does by itself: holding a storage back, and keeping a replay off the side stream.
+OTHERS = [
+    moves.held_back_and_reaped,
+    programs.source_of_a_replay_freed_with_its_graph,
+    programs.weight_updated_inside_backward,
 ]
-SCENARIOS = [*dict.fromkeys(row[-1] for row in CALLS + RELEASES + MARKS), moves.waited_for_half_a_replay]
+SCENARIOS = [*dict.fromkeys(row[-1] for row in WAITS + CALLS + RELEASES), *OTHERS]
 
 
 @pytest.fixture(autouse=True)
@@ -99,11 +95,23 @@ def name_of(argument):
     return getattr(argument, "__name__", str(argument))
 
 
+def ignoring(hazard):
+    def unless_ignored(method, result):
+        return lambda streams, *args: result(streams) if args[-1] == hazard else method(streams, *args)
+
+    return mock.patch.multiple(
+        Streams,
+        note_current=unless_ignored(Streams.note_current, lambda streams: len(streams._program)),
+        join=unless_ignored(Streams.join, lambda streams: None),
+        wait_for=unless_ignored(Streams.wait_for, lambda streams: streams._passed),
+    )
+
+
 def skipping(owner, name, caller, result):
     original = getattr(owner, name)
 
     def replacement(*args):
-        return result if sys._getframe(1).f_code.co_name == caller else original(*args)
+        return result if caller in (None, sys._getframe(1).f_code.co_name) else original(*args)
 
     return mock.patch.object(owner, name, replacement)
 
@@ -111,6 +119,13 @@ def skipping(owner, name, caller, result):
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=name_of)
 def test_the_scenario_passes(scenario):
     scenario()
+
+
+@pytest.mark.parametrize(("hazard", "scenario"), WAITS, ids=name_of)
+def test_it_races_without_the_wait(hazard, scenario):
+    with ignoring(hazard):
+        scenario()
+    assert take_races()
 
 
 @pytest.mark.parametrize(("owner", "name", "caller", "result", "scenario"), CALLS, ids=name_of)
@@ -126,36 +141,8 @@ def test_memory_stays_taken_without_the_call(owner, name, caller, result, scenar
         scenario()
 
 
-@pytest.mark.parametrize(("name", "caller", "scenario"), MARKS, ids=name_of)
-def test_it_races_without_the_mark(name, caller, scenario):
-    def set_attribute(value, attribute, content):
-        if (attribute, sys._getframe(1).f_code.co_name) != (name, caller):
-            object.__setattr__(value, attribute, content)
-
-    with mock.patch.object(Value, "__setattr__", set_attribute):
-        scenario()
-    assert take_races()
-
-
-def test_it_races_if_an_open_fence_counts_as_passed():
-    def mark_passed(streams, fence):
-        streams._passed = fence.number
-
-    with mock.patch.object(Streams, "_mark_passed", mark_passed):
-        moves.waited_for_half_a_replay()
-    assert take_races()
-
-
-def test_no_wait_in_the_source_is_left_out():
-    wait = re.compile(r"(streams\.(join|wait_for\w*|note_current)|transfer\.(wait|cancel)|\.wait_until_\w+)$")
-    found = {
-        (call.func.attr, function.name)
-        for path in pathlib.Path(recomputed.__file__).parent.rglob("*.py")
-        if "_estimate" not in path.parts  # Its transfers only time the link, and their bytes are never read.
-        for function in ast.walk(ast.parse(path.read_text()))
-        if isinstance(function, ast.FunctionDef)
-        for call in ast.walk(function)
-        if isinstance(call, ast.Call) and wait.search(ast.unparse(call.func))
-    }
-    assert len(found) > 15
-    assert found - {(name, caller) for _, name, caller, _, _ in CALLS + RELEASES} == set()
+def test_no_wait_in_the_engine_is_left_out():
+    wait = re.compile(r'\b(?:join|wait_for|wait_for_side|note_current)\([^";]*"([^"]+)"\)')
+    sources = pathlib.Path(recomputed.__file__).parent.glob("_native/engine/*.h")
+    found = {hazard for path in sources for hazard in wait.findall(path.read_text())}
+    assert found - {"a test"} == {hazard for hazard, _ in WAITS}

@@ -1,0 +1,1 @@
+"""The host's cost of many kinds of step."""
