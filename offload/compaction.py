@@ -15,7 +15,6 @@ import torch
 
 from offload.device import Accelerator
 from offload.host_memory import available_host_bytes
-from offload.torch_private import hidden_from_dispatch_modes
 
 # At most so many times the gaps' own size is moved, and at most this share of the free RAM.
 _MOST_PER_GAP_BYTE, _HOST_SHARE = 4, 1 / 4
@@ -29,14 +28,7 @@ def compact(device: Accelerator, storages: Iterable[torch.UntypedStorage]) -> No
     # A kernel or a copy on another stream may still be using one.
     device.synchronize()
     device.empty_cache()
-    with hidden_from_dispatch_modes():
-        copies = {storage: storage.cpu() for storage in _worth_moving(device, storages)}
-        for storage in copies:
-            storage.resize_(0)
-        device.empty_cache()
-        for storage, copy in sorted(copies.items(), key=lambda pair: -pair[1].nbytes()):
-            # The host waits for this copy, so any stream may use the storage next.
-            storage.resize_(copy.nbytes()).copy_(copy)
+    device.allocate_anew(sorted(_worth_moving(device, storages), key=lambda storage: -storage.nbytes()))
 
 
 def _worth_moving(

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -94,11 +94,6 @@ class CudaDevice(Accelerator):
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(nbytes, device=self.torch_device)
 
-    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        # An argument of `device="cuda"` means the current device.
-        with torch.cuda.device(self._index):
-            return op(*args, **kwargs)
-
     def start_stopwatch(self) -> Stopwatch:
         return _CudaStopwatch(torch.cuda.current_stream(self._index))
 
@@ -129,6 +124,16 @@ class CudaDevice(Accelerator):
             # The others belong to a CUDA graph, or to a pool of the user's.
             if each["device"] == self._index and not any(each["segment_pool_id"])
         ]
+
+    def allocate_anew(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        with hidden_from_dispatch_modes():
+            copies = [storage.cpu() for storage in storages]
+            for storage in storages:
+                storage.resize_(0)
+            torch.cuda.empty_cache()
+            for storage, copy in zip(storages, copies, strict=True):
+                # The host waits for this copy, so any stream may use the storage next.
+                storage.resize_(copy.nbytes()).copy_(copy)
 
     def stranded_bytes(self) -> int:
         # Only the native allocator's fixed segments are ever split in this way.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -82,10 +82,6 @@ class Device(ABC):
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         """Uninitialised memory from the current stream's pool."""
 
-    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run a torch op on the current stream. Work that bypasses dispatch modes goes through here."""
-        return op(*args, **kwargs)
-
     @abstractmethod
     def start_stopwatch(self) -> Stopwatch: ...
 
@@ -152,9 +148,13 @@ class Accelerator(Device):
     def empty_cache(self) -> None:
         """Give back the allocator's unused segments. That waits for all streams."""
 
+    @abstractmethod
     def segments(self) -> list[Segment]:
         """Those of all streams, if the allocator tells."""
-        return []
+
+    @abstractmethod
+    def allocate_anew(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        """Take all their bytes to the host, empty the cache, and bring them back in this order."""
 
     @abstractmethod
     def flush_count(self) -> int:

@@ -37,11 +37,6 @@ def is_ram_backed(path: StrPath) -> bool:
     return file_system in _RAM_FILESYSTEMS or device.startswith(_RAM_DEVICES)
 
 
-def always_copies_on_write(path: StrPath) -> bool:
-    """Whether even a write to space that a file has reserved needs new space. btrfs can be told not to."""
-    return _mount_of(path)[1] in ("zfs", "bcachefs")
-
-
 def _mount_of(path: StrPath) -> tuple[str, str]:
     """Its device and its file system, or empty names."""
     resolved = Path(path).resolve()

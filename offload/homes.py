@@ -163,7 +163,7 @@ class Homes(ABC):
     def note_stream(self) -> None:  # noqa: B027
         """The calling thread is about to use storages that have homes, or may get them."""
 
-    def sweep(self, *, is_in_background: bool = False) -> None:  # noqa: B027
+    def sweep(self) -> None:  # noqa: B027
         """Free the room that reads of storages that are away have taken."""
 
     @property

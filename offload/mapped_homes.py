@@ -27,7 +27,7 @@ import torch
 
 from offload import pages
 from offload.cpu import CpuDevice
-from offload.directory import StrPath, always_copies_on_write, default_directory
+from offload.directory import StrPath, default_directory
 from offload.errors import OffloadError
 from offload.home_file import HomeFile
 from offload.homes import Home, Homes, NotOurs, Place, Swap, turn
@@ -84,11 +84,6 @@ class MappedHomes(Homes):
         if sys.platform != "linux":
             raise OffloadError("on a CPU they can only be moved under Linux")
         self._directory = self._directory or default_directory()
-        if self._file is None and not self.mapper.sees_writes and always_copies_on_write(self._directory):
-            raise OffloadError(
-                f"{self._directory} cannot reserve space, and without the native path a full disk there "
-                "would end the process"
-            )
         try:
             file = self._file = self._file or HomeFile(self._directory)
             if least_bytes > file.nbytes:
@@ -108,10 +103,8 @@ class MappedHomes(Homes):
             for home in list(self.all):
                 home.leave_sealed_file()
 
-    def sweep(self, *, is_in_background: bool = False) -> None:
-        # One that is detached has to be copied, while the program may be writing it.
-        may_copy = self.mapper.sees_writes or not is_in_background
-        for home in [home for home in list(self.all) if may_copy or home.writes_through]:
+    def sweep(self) -> None:
+        for home in list(self.all):
             # While the storage is held, its addresses cannot become someone else's.
             if home.place is Place.AWAY and (_held := home.storage()) is not None:
                 with contextlib.suppress(OffloadError):

@@ -8,25 +8,20 @@ from __future__ import annotations
 import contextlib
 import mmap
 from collections.abc import Callable
+from typing import Protocol
 
 from offload import libc
 from offload.spill_file import memory_at
 
-_MAP_FIXED, _MAP_NORESERVE, _MREMAP_TO_FIXED = 0x10, 0x4000, 3
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _HUGE_PAGE = 2 << 20
 
 
-class Mapper:
+class Mapper(Protocol):
     """Knows which ranges write through to a file. A range is named by its first address.
 
-    It cannot see another thread write, nor a write fail. `recomputed` has a native one that does.
+    It has to see other threads write, and writes fail, which takes signal handlers. So it is not in Python.
     """
-
-    sees_writes = False
-
-    def __init__(self) -> None:
-        self._shared: dict[int, tuple[int, int, int]] = {}
 
     def watch(self, address: int, nbytes: int) -> None:
         """Its bytes are about to be copied. If they are written from now on, it must not be replaced."""
@@ -34,41 +29,26 @@ class Mapper:
     def unwatch(self, address: int) -> None:
         """This can be repeated."""
 
-    def replace_by_file(self, address: int, nbytes: int, fd: int, offset: int) -> bool:
-        _map(address, nbytes, _MAP_FIXED | mmap.MAP_SHARED, fd, offset)
-        self._shared[address] = nbytes, fd, offset
-        return True
+    def replace_by_file(self, address: int, nbytes: int, fd: int, offset: int) -> bool: ...
 
-    def replace_by_memory(self, address: int, nbytes: int, source: int) -> bool:
-        # In this order, since a signal's handler can raise anywhere, and `page_out` would empty that memory.
-        self.detach(address)
-        libc.call("mremap", source, nbytes, nbytes, _MREMAP_TO_FIXED, address)
-        return True
+    def replace_by_memory(self, address: int, nbytes: int, source: int) -> bool: ...
 
-    def writes_through(self, address: int) -> bool:
-        return address in self._shared
+    def writes_through(self, address: int) -> bool: ...
 
     def detach(self, address: int) -> None:
         """It goes on showing the file, but a page that is written becomes ordinary memory."""
-        if (found := self._shared.pop(address, None)) is not None:
-            nbytes, fd, offset = found
-            _map(address, nbytes, _MAP_FIXED | _MAP_NORESERVE | mmap.MAP_PRIVATE, fd, offset)
 
     def page_out(self, address: int) -> bool:
         """Returns false, and does nothing, unless it writes through."""
-        if (found := self._shared.get(address)) is not None:
-            _hint(address, found[0], mmap.MADV_DONTNEED)
-        return found is not None
 
     def clear(self, address: int, nbytes: int) -> None:
         """Put ordinary memory there, which takes no room until it is written."""
-        self._shared.pop(address, None)
-        _map(address, nbytes, _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
 def move_filled(address: int, nbytes: int, fill: Callable[[int], None], move: Callable[[int], bool]) -> bool:
     """Have `fill` write new memory, and `move` put that at `address`. Both get where the new memory is."""
-    spare = _map(0, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    spare = libc.call("mmap", 0, nbytes + _HUGE_PAGE, protection, flags, -1, 0)
     # Huge pages move whole only between addresses that are aligned alike.
     start = spare + (address - spare) % _HUGE_PAGE
     if start > spare:
@@ -102,10 +82,6 @@ def is_private(address: int, nbytes: int) -> bool:
             if low < address + nbytes and address < high and not permissions.endswith(b"p"):
                 return False
     return True
-
-
-def _map(address: int, nbytes: int, flags: int, fd: int = -1, offset: int = 0) -> int:
-    return libc.call("mmap", address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
 
 
 def _hint(address: int, nbytes: int, advice: int) -> None:

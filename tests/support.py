@@ -31,7 +31,7 @@ def scheduler_with(activations="1GiB", *, policy=None, side_stream=True, **limit
 
 
 def first_drops_unchecked():
-    """Schedulers that begin in it replay no result before its first drop. That net would hide a wrong rule."""
+    """Schedulers that begin in it replay no result before its first drop. That could hide a wrong rule."""
     return mock.patch.multiple(Host, FREE_REPLAYS=0, REPLAYS_PER_OP=0)
 
 

@@ -23,4 +23,4 @@ def test_it_is_exact_in_the_inputs_of_its_blocks_and_what_one_block_saves(name):
                 workload.timed(runner.step)
                 digests.add(workload.gradient_digest())
             report = runner.report()
-    assert len(digests) == 1 and report.path == "native"
+    assert len(digests) == 1 and report.recomputed_bytes

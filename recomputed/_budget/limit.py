@@ -113,7 +113,8 @@ class Limit:
     def make_way(self, held_bytes: int) -> None:
         """The ledger is about to hold that much, for which managed state may have to leave."""
         if self.monitor is not None and (spare_bytes := self.monitor.movable.spare_bytes) > 0:
-            if (excess_bytes := held_bytes + spare_bytes - self.monitor.room_bytes) > 0:
+            excess_bytes = held_bytes + spare_bytes - self.monitor.room_bytes
+            if excess_bytes > 0:
                 self.monitor.movable.shed(min(excess_bytes, spare_bytes))
 
     def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:

@@ -1,4 +1,4 @@
-"""Tells how large backward's next gradients are. The engine keeps it, and `_native/engine/limits.h` explains."""
+"""Tells how large backward's next gradients are. The engine keeps it: see `_native/engine/limits.h`."""
 
 from __future__ import annotations
 

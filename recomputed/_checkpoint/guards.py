@@ -14,20 +14,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-import offload
 from recomputed import _compat
-from recomputed._memory.checksums import Checksum, checksum, mismatches
 from recomputed._memory.geometry import Geometry
 from recomputed._step import bypass
 from recomputed._step.bypass import Way
 
 #: Those of the regions whose forwards are running.
 running: contextvars.ContextVar[tuple[Guards, ...]] = contextvars.ContextVar("guards", default=())
+# A vector is added up as so many columns. That divides no usual width.
+_COLUMNS = 56
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Guard(NamedTuple):
     shape: torch.Size
-    checksum: Checksum
+    checksum: torch.Tensor
 
 
 class Guards:
@@ -87,13 +88,6 @@ def _always() -> bool:
     return True
 
 
-def _device(torch_device: torch.device) -> offload.Device:
-    """A checksum only needs it to launch ops, which the host's can do on any device."""
-    device = offload.device_for(torch_device) or offload.device_for(torch.device("cpu"))
-    assert device is not None
-    return device
-
-
 def _guard_of(tensor: torch.Tensor | None) -> _Guard | None:
     storage = None if tensor is None else _compat.memory_of(tensor)
     if tensor is None or storage is None:
@@ -102,13 +96,29 @@ def _guard_of(tensor: torch.Tensor | None) -> _Guard | None:
         view = Geometry.of(tensor)
         if not view.nbytes or view.byte_range()[1] > storage.nbytes():
             return None
-        return _Guard(tensor.shape, checksum(_device(storage.device), storage, view))
+        return _Guard(tensor.shape, _checksum(view.on(storage)))
 
 
-def _differ(before: Checksum, now: Checksum) -> bool:
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sums of its bits along each axis, so that it changes when elements change places."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    bits = torch.atleast_1d(real.view(_INTEGERS[real.dtype.itemsize]))
+    if bits.dim() == 1:
+        whole = len(bits) // _COLUMNS * _COLUMNS
+        return torch.cat(
+            [bits[:whole].unflatten(0, (whole // _COLUMNS, _COLUMNS)).sum(0, dtype=bits.dtype), bits[whole:]]
+        )
+    return torch.cat(
+        [
+            bits.sum([*range(bits.dim() - 1)], dtype=bits.dtype),
+            bits.sum([*range(1, bits.dim())], dtype=bits.dtype),
+        ]
+    )
+
+
+def _differ(before: torch.Tensor, now: torch.Tensor) -> bool:
     with _compat.no_function_modes(), _compat.unobserved():
-        now = [part.to(before[0].device) for part in now]
-        return bool(mismatches(_device(before[0].device), [(before, now)]))
+        return not torch.equal(before, now.to(before.device))
 
 
 class _Index:

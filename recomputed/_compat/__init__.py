@@ -29,7 +29,6 @@ tree_unflatten = torch.utils._pytree.tree_unflatten
 # Tensors and storages
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,14 +42,6 @@ def is_sole_owner(storage: torch.UntypedStorage) -> bool:
 
 
 address_of: Callable[[torch.UntypedStorage | torch.Generator], int] = operator.attrgetter("_cdata")
-
-
-def sole_owners(addresses: Iterable[int]) -> Iterator[bool]:
-    """`is_sole_owner` for many live storages, with no Python call for each."""
-    return map(_IS_ONE, map(_C._storage_Use_Count, addresses))
-
-
-_IS_ONE = (1).__eq__
 
 
 def count_tensors_on(storage: torch.UntypedStorage) -> int:
@@ -114,16 +105,6 @@ def memory_of(subject: object) -> torch.UntypedStorage | None:
 # Ops
 
 
-def repeats_bits() -> bool:
-    """With `warn_only`, an op that has no deterministic kernel just runs the other."""
-    return bool(_C._get_deterministic_algorithms() and not _C._get_deterministic_algorithms_warn_only())
-
-
-def tunes_convolutions() -> bool:
-    """`torch.backends.cudnn.benchmark`, which is too slow to read at every op."""
-    return bool(_C._get_cudnn_benchmark())
-
-
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -177,12 +158,6 @@ def observed() -> contextlib.AbstractContextManager[None]:
     """Undo `unobserved`, to call the user's code. Autocast starts off."""
     keys = _DEFAULT_KEYS | _MODE_KEYS if _C._len_torch_dispatch_stack() else _DEFAULT_KEYS
     return _C._ForceDispatchKeyGuard(keys, _AUTOCAST_KEYS)  # type: ignore[no-any-return]
-
-
-def below_modes(op: Any, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]:
-    """The op's kernel for these tensors. Dispatch modes do not see this call, but see those that it makes."""
-    keys = functools.reduce(operator.or_, map(_C._dispatch_keys, tensors))
-    return functools.partial(op.redispatch, keys & _C._dispatch_keyset_full_after(_Key.Python))
 
 
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -405,10 +380,6 @@ def may_be_updated_in_backward(parameter: torch.Tensor) -> bool:
     has_hook = any(type(hook) is not OwnHook for each in gradient_hooks(parameter) for hook in each.values())
     # torch's own helper hooks the parameter's node, and leaves only this attribute to show it.
     return has_hook or hasattr(parameter, "_in_backward_optimizers")
-
-
-def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._post_accumulate_grad_hooks)
 
 
 _builtin_nodes: set[type] = set()

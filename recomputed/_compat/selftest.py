@@ -118,14 +118,11 @@ def _new_tensor() -> torch.Tensor:
 
 
 def _counts_owners() -> bool:
-    def answers() -> set[bool]:
-        return {_compat.is_sole_owner(storage), *_compat.sole_owners([_compat.address_of(storage)])}
-
     alias = _new_tensor().detach()
     storage = alias.untyped_storage()
-    while_held = answers()
+    while_held = _compat.is_sole_owner(storage)
     del alias
-    return while_held == {False} and answers() == {True}
+    return not while_held and _compat.is_sole_owner(storage)
 
 
 def _counts_writes() -> bool:
@@ -135,7 +132,7 @@ def _counts_writes() -> bool:
     before = _compat.version_of(tensor)
     view.add_(1)
     after = {_compat.version_of(each) for each in (tensor, view, emptied)}
-    return len(after) == 1 and after != {before} and _compat.base_of(view) is tensor
+    return len(after) == 1 and after != {before} and _compat.base_or_self(view) is tensor
 
 
 def _wraps_backward() -> bool:

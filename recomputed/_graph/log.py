@@ -1,4 +1,4 @@
-"""What a step has done, as plain data. The engine keeps it (`_native/engine/log.h`), and gives Python a copy."""
+"""What a step has done, as plain data. The engine keeps it (`_native/engine/log.h`), and hands out copies."""
 
 from __future__ import annotations
 

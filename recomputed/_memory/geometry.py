@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from offload import Device
 from recomputed import _compat
 
 
@@ -20,15 +19,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Geometry:
-        # Layers repeat, and each object that lives through a step brings a full garbage collection nearer.
-        fields = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-        geometry = _geometries.get(fields)
-        if geometry is None:
-            if len(_geometries) > _MOST_GEOMETRIES:
-                _geometries.clear()
-            # torch parses a plain tuple faster than its own `Size`.
-            geometry = _geometries[fields] = Geometry._make(fields)._replace(shape=tuple(tensor.shape))
-        return geometry
+        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     @staticmethod
     def of_bytes(nbytes: int, offset: int = 0) -> Geometry:
@@ -50,10 +41,6 @@ class Geometry(NamedTuple):
         return self.offset * size, (self.offset + last + 1) * size
 
 
-_geometries: dict[tuple[object, ...], Geometry] = {}
-_MOST_GEOMETRIES = 4096
-
-
 @functools.cache
 def _empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False), _compat.unobserved(), _compat.no_function_modes():
@@ -65,8 +52,3 @@ def make_witness(tensor: torch.Tensor) -> torch.Tensor:
     witness = tensor.detach()
     _compat.set_data(witness, _empty(tensor.dtype, tensor.device))
     return witness
-
-
-def copy_bytes(device: Device, source: torch.UntypedStorage, start: int, stop: int) -> torch.UntypedStorage:
-    view = Geometry.of_bytes(stop - start, start).on(source)
-    return device.launch(torch.ops.aten.clone.default, (view,), {}).untyped_storage()  # type: ignore[no-any-return]

@@ -175,8 +175,8 @@ def _explain(error: subprocess.CalledProcessError, log: Path) -> BuildError:
     lines = error.stderr.strip().splitlines() or [f"the compiler ended with status {error.returncode}"]
     cause = next((line for line in lines if "error:" in line), lines[-1])
     return BuildError(
-        f"The build failed: {cause}\n{_get_a_compiler()} If you have both, this release may not support torch "
-        f"{torch.__version__}. The compiler's output is in {log}."
+        f"The build failed: {cause}\n{_get_a_compiler()} If you have both, this release may not "
+        f"support torch {torch.__version__}. The compiler's output is in {log}."
     )
 
 

@@ -33,7 +33,6 @@ PYBIND11_MODULE(recomputed_native, module) {
 #ifdef __linux__
   py::class_<Mapper>(module, "Mapper")
       .def_static("instance", &Mapper::instance, py::return_value_policy::reference)
-      .def_property_readonly("sees_writes", [](const Mapper&) { return true; })
       .def("watch", &Mapper::watch)
       .def("unwatch", &Mapper::unwatch)
       .def("replace_by_file", &Mapper::replace_by_file)

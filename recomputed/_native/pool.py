@@ -68,8 +68,8 @@ _pooled = functools.cache(PooledCpu)
 
 
 def mapper() -> Mapper:
-    """What puts a file behind the CPU's memory. `mapper.h` is the native one."""
-    return build.load().Mapper.instance() if sys.platform == "linux" else Mapper()  # type: ignore[no-any-return]
+    """What puts a file behind the CPU's memory. See `mapper.h`. Off Linux there is none, and nothing moves."""
+    return build.load().Mapper.instance() if sys.platform == "linux" else None  # type: ignore[no-any-return]
 
 
 def asking(make_room: MakeRoom) -> contextlib.AbstractContextManager[None]:

@@ -112,7 +112,7 @@ class Pattern:
         self._forget("expectations")
 
     def shows_sizes_late(self, first_scale: float, scale: float) -> bool:
-        """Whether steps keep turning out to be of one other size, too late for their plans to allow for it."""
+        """Whether steps keep turning out to be of one other size, too late for a plan to allow for it."""
         is_late = _differ(first_scale, scale)
         self._late_scales = [*(each for each in self._late_scales if is_late and not _differ(each, scale))]
         self._late_scales += [scale] * is_late

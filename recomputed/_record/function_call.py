@@ -22,7 +22,7 @@ from offload import Device
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._graph.opaque import OpaqueCode
-from recomputed._memory.geometry import Geometry, copy_bytes
+from recomputed._memory.geometry import Geometry
 from recomputed._record.environment import Environment
 from recomputed._record.python_state import CONSTANTS, PythonState, variables_of
 from recomputed._record.randomness import Draw
@@ -44,8 +44,8 @@ class _Copy(NamedTuple):
     storage: torch.UntypedStorage
     geometry: Geometry
 
-    def get(self, device: Device) -> torch.Tensor:
-        return self.geometry.on(copy_bytes(device, self.storage, 0, self.storage.nbytes()))
+    def get(self) -> torch.Tensor:
+        return self.geometry.on(_copy_of(self.storage))
 
 
 class _Reference(NamedTuple):
@@ -59,7 +59,7 @@ class _Reference(NamedTuple):
         storage = _compat.storage_of(tensor)
         return _compat.version_of(tensor), tensor.shape, None if storage is None else storage.nbytes()
 
-    def get(self, device: Device) -> torch.Tensor:
+    def get(self) -> torch.Tensor:
         if self.mark_of(self.tensor) != self.mark:
             raise RuntimeError("one of its weights has been modified in place or freed since the forward")
         return self.tensor
@@ -145,7 +145,7 @@ class FunctionCall:
                 storage = tensor.untyped_storage()
                 if storage.nbytes() <= SMALL_BYTES and position not in self._inputs:
                     with _compat.unobserved():
-                        copy = copy_bytes(self._device, storage, 0, storage.nbytes())
+                        copy = _copy_of(storage)
                     self._inputs[position] = _Copy(copy, Geometry.of(tensor))
 
     def examine(self) -> None:
@@ -240,7 +240,7 @@ class FunctionCall:
         assert self._environment is not None
         with torch.inference_mode(False), _compat.unobserved(), _compat.no_function_modes():
             tensors = {p: self._inputs[p].get(each) for p, each in zip(self.operands, operands, strict=True)}
-            tensors.update((p, self._inputs[p].get(self._device)) for p in self.others)
+            tensors.update((p, self._inputs[p].get()) for p in self.others)
         args = [_compat.without_modes(self.function, _fill(arg, tensors)) for arg in self._args]
         kwargs = {name: _fill(arg, tensors) for name, arg in self._kwargs.items()}
         context = None
@@ -261,6 +261,10 @@ class FunctionCall:
         if len(results) != self._result_count:
             raise RuntimeError(f"it made {len(results)} tensors, and the forward made {self._result_count}")
         return [*tensors.values(), *results]
+
+
+def _copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return Geometry.of_bytes(storage.nbytes()).on(storage).clone().untyped_storage()
 
 
 def _repeat(draw: Draw, run: Callable[..., Any], code: OpaqueCode, *_: object) -> Any:

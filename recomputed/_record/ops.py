@@ -87,8 +87,9 @@ _COLLECTIVE_NAMESPACES = {
 }
 # Other libraries call NCCL from their own kernels, and only the name says so.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather)|reduce_?scatter|all_?to_?all|broadcast$|(send|recv)_?$")
+_aten = torch.ops.aten
 _SAME_FLOPS_AS = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: torch.ops.aten._scaled_dot_product_flash_attention
+    _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention
 }
 _STATEFUL_TYPE = re.compile(r"__torch__|PyObject|Any")
 

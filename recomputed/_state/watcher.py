@@ -50,7 +50,7 @@ class Watcher:
         with pager.working():
             room_bytes = pager.total_bytes - pager.device.used_bytes()
             if room_bytes < NEAR_BYTES and pager.rest_bytes > self._swept_bytes + _GROWTH_BYTES:
-                pager.homes.sweep(is_in_background=True)
+                pager.homes.sweep()
                 self._swept_bytes = pager.rest_bytes
             self._swept_bytes = min(self._swept_bytes, pager.rest_bytes)
         return room_bytes

@@ -29,14 +29,12 @@ from recomputed._step.block import BLOCK_KEY, Block
 from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
 from recomputed._step.functions import RunningFunction
 from recomputed._step.identity import Constant, FunctionInput
-from recomputed._step.step import keep
 
 
 class ThreadHooks(_compat.DispatchMode):
-    """The engine takes nearly every op and saved tensor before it gets here (`_native/engine/intercept.h`)."""
+    """The engine takes nearly all ops and saved tensors on their way here (`_native/engine/intercept.h`)."""
 
     feeds_ledger = True
-    keep = staticmethod(_compat.never_compiled(keep))
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,6 +16,12 @@ from recomputed._memory.packed import Packed
 _stand_ins: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
+@_compat.never_compiled
+def stand_in(unpacked: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
+    unpacked.__dict__ = attributes
+    return _stand_ins.setdefault(id(attributes), unpacked)
+
+
 class _Remembered:
     __slots__ = ("_attributes", "_packed", "_tensor")
 
@@ -26,8 +32,7 @@ class _Remembered:
         original = self._tensor()
         if original is not None and original.requires_grad == unpacked.requires_grad:
             return original
-        unpacked.__dict__ = self._attributes
-        return _stand_ins.setdefault(id(self._attributes), unpacked)
+        return stand_in(unpacked, self._attributes)
 
 
 class Constant(_Remembered):

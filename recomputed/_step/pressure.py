@@ -1,7 +1,7 @@
 """What a step does when an allocation meets the device's cap, or the end of its memory.
 
-The CPU's pool asks for room before it allocates. An accelerator's allocator can only throw, and then the op is
-tried again: first after an eviction, and if gaps between tensors are the cause, after closing those.
+The CPU's pool asks for room before it allocates. An accelerator's allocator can only throw, and then the op
+is tried again: first after an eviction, and if gaps between tensors are the cause, after closing those.
 """
 
 from __future__ import annotations
@@ -134,8 +134,8 @@ def explain(runtime: Runtime, error: BaseException, *, has_backed_off: bool) -> 
         else "with nothing left to evict for it"
     )
     sentences = (
-        f"{out_of_memory(runtime.device)} An op did not fit under total={format_bytes(total_bytes)}, {story}. "
-        f"Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch.",
+        f"{out_of_memory(runtime.device)} An op did not fit under total={format_bytes(total_bytes)},",
+        f"{story}. Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch.",
         limit.monitor.movable.advice(),
         f"({error})",
     )

@@ -28,7 +28,7 @@ def follow(tensor: torch.Tensor) -> None:
     def is_input(next_node: int) -> bool:
         """`next_node` is the number that autograd had for its next node, at a save of `tensor`.
 
-        An op saves its result just after it has made that result's node, and as an alias, which does not follow.
+        An op saves its result just after it has made that result's node, and as an alias, which stays.
         """
         with _compat.no_function_modes():
             return next_node - 1 != _compat.node_number_of(tensor)

@@ -1,4 +1,4 @@
-"""One step on one device. The engine does all that happens for each op and saved tensor, and this the rest."""
+"""One step on one device. The engine does the work for each op and saved tensor, and this the rest."""
 
 from __future__ import annotations
 
@@ -66,8 +66,8 @@ class Step:
 
     @property
     def may_save_in_backward(self) -> bool:
-        """Unless it has run custom code, only `create_graph=True` could make it."""
-        return bool(self.native.has_custom_code)
+        """The first steps show whether a hook does. Custom code always may."""
+        return self.advice.is_timing or self.native.has_custom_code or self.engine.has_saved_in_backward
 
     @property
     def _is_current(self) -> bool:

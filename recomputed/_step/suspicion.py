@@ -1,7 +1,7 @@
 """Decides when a scheduler has to allow for writes that it cannot see.
 
-From then on each drop leaves a checksum (`_native/engine/verifier.h`). A program that does none of the following
-pays nothing:
+From then on each drop leaves a checksum (`_native/engine/verifier.h`). A program that does none of
+the following pays nothing:
 
 - It takes a pointer inside a block, or takes one before a block to memory that is still there.
 - It takes an alias of a weight or of an input inside a block, or runs a fused optimizer there, before the

@@ -62,7 +62,7 @@ def test_one_of_torchs_ops_raises_with_the_default_kernels_too():
     with first_drops_unchecked():
         for expected in (pytest.raises(CheckpointError, match="gave other bytes"), contextlib.nullcontext()):
             with expected:
-                report = assert_exact(model, step, scheduler, STEPS)
+                assert_exact(model, step, scheduler, STEPS)
 
 
 def settled(model, scheduler):

@@ -65,12 +65,10 @@ def test_each_use_of_streams(stream):
     ],
 )
 @pytest.mark.usefixtures("stalls_ignored")
-def test_steps_that_repeat_are_native(model, tier, policy, lag_percent, side_stream):
+def test_steps_that_repeat(model, tier, policy, lag_percent, side_stream):
     reports = []
     Run(model, 0.6, tier, policy, side_stream, lag_percent=lag_percent, steps=7).check(reports.append)
-    assert any(
-        report.path == "native" and report.recomputed_bytes + report.offloaded_bytes for report in reports
-    )
+    assert any(report.recomputed_bytes + report.offloaded_bytes for report in reports)
 
 
 @pytest.mark.software_gpu

@@ -1,99 +1,72 @@
-"""The monitor's looks, margins and memory, on a machine and a clock that the tests move."""
+"""The monitor's looks, margins and memory, on a machine that the tests move."""
 
+import math
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from recomputed import BudgetError, RecomputeScheduler
-from recomputed._budget import monitor as monitor_module
 from recomputed._budget.lesson import Lesson
 from recomputed._budget.monitor import Monitor
-from recomputed._budget.outlook import Outlook
 from tests.models import Stack
-from tests.support import MiB
+from tests.support import MiB, scheduler_with
 
 GiB = 1024 * MiB
-TICK_SECONDS = 4e-4
 
 
 class Machine:
-    def __init__(self):
-        self.is_accelerator = self.enforces_cap = False
-        self.seconds, self.nbytes, self.measurements = 0.0, GiB, 0
+    def __init__(self, *, is_accelerator=False):
+        self.is_accelerator = self.enforces_cap = is_accelerator
+        self.outlook = SimpleNamespace(largest_bytes=0, in_backward=False)
 
     def used_bytes(self):
-        self.measurements += 1
-        return self.nbytes
+        return GiB
 
     def trim(self):
         pass
 
     def watched(self, spare_bytes):
-        monitor = Monitor(self)
-        self.outlook = Outlook()
-        monitor.begin_step(self.nbytes + spare_bytes, 0, self.outlook, None, was_short=False)
-        self.measurements = 0
+        monitor = Monitor(self, self.outlook)
+        monitor.begin_step(GiB + spare_bytes, 0, self.outlook, None, was_short=False)
         return monitor
 
 
-@pytest.fixture
-def machine(monkeypatch):
+def test_a_host_with_much_to_spare_is_measured_less_often_but_before_it_could_fill_that():
+    (tight, _), (roomy, _) = (Machine().watched(nbytes).next_look() for nbytes in (200 * MiB, 20 * GiB))
+    assert 50 * tight < roomy < 20 * GiB / 9e11
+
+
+def test_an_accelerator_is_measured_before_the_margin_is_used_up_and_never_by_the_clock():
+    monitor = Machine(is_accelerator=True).watched(20 * GiB)
+    seconds, nbytes = monitor.next_look()
+    assert seconds == math.inf and 0 < nbytes <= monitor.margin_bytes
+
+
+def test_a_larger_tensor_widens_the_margin():
     machine = Machine()
-    monkeypatch.setattr(monitor_module, "time", SimpleNamespace(perf_counter=lambda: machine.seconds))
-    return machine
-
-
-@pytest.mark.parametrize(
-    ("is_accelerator", "spare_bytes", "measurements"),
-    [(False, 20 * GiB, 1), (False, 200 * MiB, 100), (True, 20 * GiB, 100)],
-)
-def test_only_a_host_with_much_to_spare_is_measured_less_often(
-    machine, is_accelerator, spare_bytes, measurements
-):
-    machine.is_accelerator = is_accelerator
-    monitor = machine.watched(spare_bytes)
-    reported = 0
-    for _ in range(100):
-        machine.seconds += TICK_SECONDS
-        reported += monitor.look(0, 0)
-    assert machine.measurements == reported == measurements
-
-
-@pytest.mark.parametrize("bytes_per_second", [1e10, 1e11, 9e11])
-def test_the_first_look_after_the_limit_is_passed_sees_it(machine, bytes_per_second):
     monitor = machine.watched(20 * GiB)
-    while machine.nbytes <= monitor.total_bytes:
-        machine.seconds += TICK_SECONDS
-        machine.nbytes += int(bytes_per_second * TICK_SECONDS)
-        monitor.look(0, 0)
-    assert monitor.other_bytes == machine.nbytes
-
-
-def test_a_larger_tensor_widens_the_margin_at_once(machine):
-    monitor = machine.watched(20 * GiB)
-    room_bytes = monitor.room_bytes
-    machine.outlook.note(GiB)
-    assert monitor.look(0, 1)
+    room_bytes, machine.outlook.largest_bytes = monitor.room_bytes, GiB
+    monitor.look(0, 1)
     assert monitor.room_bytes == room_bytes - 3 * GiB
-    assert not monitor.look(0, 1)
 
 
-def test_logits_count_once_at_the_turn_and_not_in_the_layers_before_them(machine):
-    machine.is_accelerator = machine.enforces_cap = True
-    monitor = machine.watched(59 * GiB)
-    for tick in range(100):
-        machine.outlook.note(16 * GiB if tick == 99 else 64 * MiB)
-        monitor.look(0, tick, force=True)
-    in_forward = monitor.room_bytes
-    assert in_forward > 55 * GiB
+def test_logits_count_at_the_turn_and_not_in_the_layers_before_them():
+    x, expected = torch.ones(256, requires_grad=True), {}
 
-    machine.outlook.enter_backward(100)
-    monitor.look(0, 100)
-    monitor.look(0, 101, force=True)
-    assert monitor.room_bytes == in_forward - 16 * GiB
-    monitor.look(0, 130, force=True)
-    assert monitor.room_bytes == in_forward - 64 * MiB
+    def note(name):
+        return lambda _: expected.update({name: step.runtime.limit.outlook.gradient_bytes(step.log.clock)})
+
+    with scheduler_with() as scheduler:
+        for layer in range(100):
+            x = x.sin()
+            if layer == 50:
+                x.register_hook(note("a layer"))
+        step, logits = scheduler._steps.last, x.repeat(1024)
+        logits.register_hook(note("the logits"))
+        logits.sin().sum().backward()
+    assert expected == {"the logits": logits.nbytes, "a layer": x.nbytes}
 
 
 def test_a_lesson_lapses_within_ten_steps_and_lasts_longer_if_the_trouble_comes_back():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +40,8 @@ class CachingAllocator:
         self.allocated_bytes = self.reserved_bytes = self.peak_reserved_bytes = self.flushes = 0
         #: For each stream a pool of small blocks and one of large ones, smallest first.
         self._free: dict[tuple[object, bool], list[Block]] = collections.defaultdict(list)
-        self._segments = itertools.count()
+        #: The size of each segment that there has been, by its number.
+        self.segment_bytes: list[int] = []
 
     @property
     def stranded_bytes(self) -> int:
@@ -76,7 +76,8 @@ class CachingAllocator:
         self._on_growth(size)
         self.reserved_bytes += size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
-        return Block(pool, (next(self._segments), 0), size)
+        self.segment_bytes.append(size)
+        return Block(pool, (len(self.segment_bytes) - 1, 0), size)
 
     def free(self, block: Block) -> None:
         self.allocated_bytes -= block.nbytes

@@ -23,6 +23,7 @@ from examples.benchmarks.modelled.clock import HostClock, TimedStopwatch, TimedS
 from examples.benchmarks.modelled.stand_in import StandIn
 from examples.benchmarks.modelled.traits import traits_of
 from offload.cuda import CudaDevice
+from offload.device import Segment
 from offload.torch_private import storage_at
 from recomputed import _compat
 from recomputed._demo.decoder import DecoderSize, build_decoder
@@ -31,6 +32,7 @@ from recomputed._demo.workload import Workload
 GiB = 1 << 30
 CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
 LINK_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 1e12
+PAGEABLE_BYTES_PER_SECOND = 10e9
 PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
 # The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics.
 LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 40e-6, 1e-4
@@ -101,11 +103,9 @@ class ModelledH100(StandIn):
 
     # Kernels
 
-    def run_kernel(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_launched: bool
-    ) -> Any:
+    def run_kernel(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self.host:
-            if not (is_launched or self._is_fusing):
+            if not self._is_fusing:
                 self._entries += 1
                 self.host.spend(-self._entry_seconds)
             traits = traits_of(op)
@@ -207,6 +207,27 @@ class ModelledH100(StandIn):
         with self.host:
             self._collect()
             return self.allocator.stranded_bytes
+
+    def segments(self) -> list[Segment]:
+        with self.host:
+            self._collect()
+            storages = collections.defaultdict(list)
+            for reference, block in list(self._blocks.items()):
+                if (storage := reference()) is not None:
+                    storages[block.address[0]].append((storage.data_ptr(), block.nbytes))
+            return [
+                Segment(self.allocator.segment_bytes[number], sum(n for _, n in each), [a for a, _ in each])
+                for number, each in storages.items()
+            ]
+
+    def allocate_anew(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        with self.host:
+            for storage in storages:
+                self.allocator.free(self._blocks.pop(weakref.ref(storage)))
+            self.allocator.empty_cache()
+            for storage in storages:
+                self.host.spend(2 * storage.nbytes() / PAGEABLE_BYTES_PER_SECOND)
+                self._book(storage)
 
     def take_sampled_peak(self) -> int:
         return self.allocator.reserved_bytes

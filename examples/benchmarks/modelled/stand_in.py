@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from examples.benchmarks.modelled.traits import storages_in
 from offload.device import Accelerator
 from recomputed import _compat
 from recomputed._native import uses
@@ -35,7 +34,7 @@ class _Attribution(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self._device.run_kernel(func, args, kwargs or {}, is_launched=False)
+        return self._device.run_kernel(func, args, kwargs or {})
 
 
 class StandIn(Accelerator):
@@ -72,9 +71,7 @@ class StandIn(Accelerator):
         self._installed.close()
 
     @abstractmethod
-    def run_kernel(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_launched: bool
-    ) -> Any: ...
+    def run_kernel(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
     @abstractmethod
     def swap(
@@ -101,18 +98,6 @@ class StandIn(Accelerator):
             yield
         finally:
             self.set_stream(previous)
-
-    def launch(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not uses._listeners:
-            return self.run_kernel(op, args, kwargs, is_launched=True)
-        # A real launch goes through the dispatcher, where a manager hears of it before the kernel begins.
-        addresses = [_compat.address_of(storage) for storage in storages_in((args, [*kwargs.values()]))]
-        uses._report(op._schema.name if hasattr(op, "_schema") else "", addresses, 0)
-        torch.autograd._enable_record_function(False)
-        try:
-            return self.run_kernel(op, args, kwargs, is_launched=True)
-        finally:
-            torch.autograd._enable_record_function(True)
 
     def default_generator(self) -> torch.Generator:
         return torch.default_generator

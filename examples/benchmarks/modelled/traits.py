@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,14 +38,3 @@ def traits_of(op: Any) -> Traits:
     # Under inference mode, ops that may return either a view or a copy arrive whole.
     may_copy = name in ("reshape", "contiguous", "to", "flatten")
     return Traits(name, may_copy or not (is_view or name in _SHAPE_ONLY), name in _SYNCHRONIZING, written)
-
-
-def storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        if value.layout == torch.strided and value.is_cpu:
-            yield value.untyped_storage()
-    elif isinstance(value, torch.UntypedStorage):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from storages_in(item)

@@ -96,6 +96,7 @@ inline void bind_engine(py::module_& module) {
       .def_readwrite("activity", &Engine::activity)
       .def_readwrite("is_interrupted", &Engine::is_interrupted)
       .def_readwrite("is_inherited", &Engine::is_inherited)
+      .def_readonly("has_saved_in_backward", &Engine::has_saved_in_backward)
       .def_property_readonly("is_working", &Engine::is_working)
       .def_property_readonly("used_bytes", [](Engine& e) { return e.table.used_bytes(); })
       .def_property_readonly("measured_bytes", [](Engine& e) { return e.table.measured_bytes(); })

@@ -90,6 +90,8 @@ class Engine : public Counted {
   bool is_interrupted = false;
   // Whether this is a forked child's copy, whose lock and threads belong to the parent.
   bool is_inherited = false;
+  // Whether a hook or a Function has ever run a forward inside a backward.
+  bool has_saved_in_backward = false;
 
   // Whether the calling thread is inside `run`.
   bool is_working() const { return owner_ == std::this_thread::get_id(); }

@@ -54,10 +54,12 @@ class Router : public Counted {
     const Ref<Step> step = current ? current->step : nullptr;
     if (step && step->device.has(tensor) && !is_true(announced_.attr(NAME(tensors)))) {
       const bool is_weight = is_parameter(tensor) && base_or_self(tensor).is_leaf();
-      if (is_weight || (tensor.requires_grad() && tensor.storage().resizable())) {
+      const py::object attributes =
+          is_weight || tensor.requires_grad() ? py::object() : object.attr(NAME(__dict__));
+      if (is_weight || (tensor.storage().resizable() && !(attributes && is_true(attributes)))) {
         py::object saved = Saved::pack(*step, tensor);
-        if (!saved.is_none()) return saved;
-        return is_weight ? Saved::keep_weight(*step, tensor) : hooks_.attr("keep")(object);
+        if (!saved.is_none()) return Saved::remember(saved, attributes), saved;
+        if (is_weight) return Saved::keep_weight(*step, tensor);
       }
     }
     return hooks_.attr(NAME(pack_in_python))(object);

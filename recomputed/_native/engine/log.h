@@ -11,7 +11,16 @@
 
 namespace recomputed {
 
-using Counted = c10::intrusive_ptr_target;
+// A step makes several records for each op. Python's allocator serves those in half of malloc's time, and the
+// GIL that it needs is held anyway.
+struct Counted : c10::intrusive_ptr_target {
+  static void* operator new(size_t nbytes) {
+    if (void* memory = PyObject_Malloc(nbytes)) return memory;
+    throw std::bad_alloc();
+  }
+  static void operator delete(void* memory) { PyObject_Free(memory); }
+};
+
 template <class T>
 using Ref = c10::intrusive_ptr<T>;
 template <class T, class... Args>

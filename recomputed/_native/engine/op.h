@@ -94,33 +94,39 @@ class Settings {
 
   const py::object python;
 
-  const py::object& read() {
-    if (have_changed()) values_ = python.attr("read")();
+  // The precisions take longest to look at, and a light op has no use for them.
+  const py::object& read(bool is_light = false) {
+    if (have_flags_changed() | (!is_light && have_precisions_changed())) values_ = python.attr("read")();
     return values_;
   }
 
-  bool are(const py::object& values) { return values.is(read()) || values.equal(values_); }
+  bool are(const py::object& values, bool is_light) {
+    return values.is(read(is_light)) || values.equal(values_);
+  }
 
  private:
-  bool have_changed() {
-    const auto& context = at::globalContext();
+  bool have_flags_changed() {
     // It counts as zero on a thread that flushes denormals.
     volatile float denormal = std::numeric_limits<float>::denorm_min();
-    decltype(others_) now{at::get_num_threads(), static_cast<int>(c10::get_default_dtype_as_scalartype()),
-                          denormal == 0};
-    size_t i = 3;
+    const std::tuple others{at::get_num_threads(), c10::get_default_dtype_as_scalartype(), denormal == 0};
+    const void* flags = &at::globalContext();
+    if (values_ && others == others_ && !std::memcmp(flags_.data(), flags, flags_.size())) return false;
+    others_ = others;
+    std::memcpy(flags_.data(), flags, flags_.size());
+    return true;
+  }
+
+  bool have_precisions_changed() {
+    int64_t precisions = 0;
     for (auto backend : {at::Float32Backend::MKLDNN, at::Float32Backend::CUDA})
       for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
-        now[i++] = static_cast<int>(context.float32Precision(backend, op));
-    const void* bytes = &context;
-    if (values_ && now == others_ && !std::memcmp(flags_.data(), bytes, flags_.size())) return false;
-    others_ = now;
-    std::memcpy(flags_.data(), bytes, flags_.size());
-    return true;
+        precisions = precisions << 8 | static_cast<int>(at::globalContext().float32Precision(backend, op));
+    return std::exchange(precisions_, precisions) != precisions;
   }
 
   py::object values_;
   std::array<char, sizeof(at::Context)> flags_{};
-  std::array<int, 9> others_{};
+  std::tuple<int, c10::ScalarType, bool> others_;
+  int64_t precisions_ = -1;
 };
 }  // namespace recomputed

@@ -28,7 +28,10 @@ inline double share_of(const Value& value, const Recipe& recipe) {
 class OpRecipe : public Recipe {
  public:
   OpRecipe(const Op& op, Settings& settings)
-      : Recipe(op.is_foreign, false), op(op), settings_(settings), setting_values_(settings.read()) {}
+      : Recipe(op.is_foreign, false),
+        op(op),
+        settings_(settings),
+        setting_values_(settings.read(op.is_light)) {}
 
   const Op& op;
   // Where `operands` go, these have undefined tensors.
@@ -51,7 +54,7 @@ class OpRecipe : public Recipe {
   bool sets_global_random_state() const override { return draw && !op.seeded_handle; }
   bool suits_side_stream() const override { return op.is_light; }
   bool can_run_on_worker() const override {
-    return Recipe::can_run_on_worker() && settings_.are(setting_values_);
+    return Recipe::can_run_on_worker() && settings_.are(setting_values_, op.is_light);
   }
 
   bool is_comparable(const Value& value) const override {
@@ -76,7 +79,7 @@ class OpRecipe : public Recipe {
       const bool is_target = target && operand.value == operands[0].value;
       put(stack, operand.place, operand.geometry.on(is_target ? target : storage_for(operand, false)));
     }
-    if (settings_.are(setting_values_)) call(workspace.device, stack);
+    if (settings_.are(setting_values_, op.is_light)) call(workspace.device, stack);
     else within(settings_.python.attr("applied")(setting_values_), [&] { call(workspace.device, stack); });
     if (target) return {target};
     c10::SmallVector<Storage, 3> results;

@@ -51,6 +51,12 @@ class Saved {
     return object;
   }
 
+  // For a tensor that needs no gradient, autograd hands on whatever the hook returns. Plain autograd gives
+  // the program's own object, or at least its `attributes`.
+  static void remember(py::handle object, py::object attributes) {
+    of(object).attributes_ = std::move(attributes);
+  }
+
   // A weight goes back as the very object, and is never evicted.
   static py::object keep_weight(Step& step, const Tensor& weight) {
     py::object object = allocate(step);
@@ -83,7 +89,11 @@ class Saved {
     }
     check_version(save_->counter.current_version(), save_->version, save_->geometry.dtype,
                   save_->geometry.sizes);
-    return replacement_ ? replacement_.attr("unpack")() : load();
+    py::object tensor = replacement_ ? replacement_.attr("unpack")() : load();
+    if (!attributes_) return tensor;
+    if (const Tensor own{source_.lock()}; own.defined() && !own.requires_grad()) return py::cast(own);
+    if (Asker::current().only_reads) return tensor;
+    return py::module_::import("recomputed._step.identity").attr("stand_in")(tensor, attributes_);
   }
 
   // Like `unpack`, but it may have been written since.
@@ -170,7 +180,7 @@ class Saved {
 
   WeakTensor source_{c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
   const uint64_t next_node_ = at::sequence_number::peek();
-  py::object replacement_;
+  py::object replacement_, attributes_;
   // All that are alive are in one list.
   static inline Saved* newest_ = nullptr;
   Saved *older_, *newer_ = nullptr;

@@ -96,6 +96,7 @@ class Step : EngineOwner, public Recorder, public Counted {
   // tensors that the innermost open region saves, or -1.
   std::unique_ptr<Save> pack(const Tensor& tensor, Policy policy, int64_t position) {
     if (in_function()) forbid_call("it builds a graph of its own");
+    engine.has_saved_in_backward |= torch::autograd::get_current_graph_task_id() != -1;
     const Ref<Tracked> tracked = track(tensor);
     if (!tracked || !tracked->weights.empty()) {
       if (ledger.limits->room_bytes) ledger.look();

@@ -77,7 +77,7 @@ RELEASES = [
     (Transfer, "wait", "_finish", None, moves.offloaded_during_a_replay),
     (Transfer, "cancel", "cancel", None, moves.interrupted_during_an_offload),
 ]
-# These lean on what the engine does by itself: holding a storage back, and keeping a replay off the side stream.
+# These lean on what the engine does by itself: it holds a storage back, or shuns the side stream.
 OTHERS = [
     moves.held_back_and_reaped,
     programs.source_of_a_replay_freed_with_its_graph,
