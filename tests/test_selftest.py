@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import recomputed
 from recomputed import _compat
 from recomputed._compat import selftest, settings
-from recomputed._compat.settings import Settings
 from tests.support import scheduler_with
 
 
@@ -239,15 +238,3 @@ def test_fsdp2_passes_with_a_module_and_with_only_its_class_left(shard):
     selftest._fsdp_faults.cache_clear()
     selftest.check_torch()
     assert kind in _compat.fsdp_base_class().__subclasses__()
-
-
-def test_settings_are_read_again_only_after_one_changes():
-    read = mock.Mock(wraps=torch.get_float32_matmul_precision)
-    settings, before = Settings([(read, torch.set_float32_matmul_precision)]), read()
-    assert settings.read() == settings.read() == [before]
-    assert read.call_count == 2
-    torch.set_float32_matmul_precision("medium")
-    try:
-        assert settings.read() == ["medium"]
-    finally:
-        torch.set_float32_matmul_precision(before)

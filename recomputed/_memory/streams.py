@@ -14,13 +14,15 @@ engine says when to wait (`_native/engine/streams.h`), and names the hazard.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
 from offload import Device, Event, Stream
 from offload.device import Accelerator
 
-_log = logging.getLogger("recomputed.streams")
+# Below `DEBUG`, since a step has hundreds of waits.
+_trace = functools.partial(logging.getLogger("recomputed").log, logging.DEBUG // 2)
 
 
 class Streams:
@@ -38,7 +40,7 @@ class Streams:
         """Return how many streams the program has."""
         current = self._device.current_stream()
         if current not in self._program:
-            _log.debug("a stream is new, in case %s", hazard)
+            _trace("a stream is new, in case %s", hazard)
             self._program.append(current)
         return len(self._program)
 
@@ -47,7 +49,7 @@ class Streams:
 
     def join(self, hazard: str) -> None:
         """Order the program's streams among themselves."""
-        _log.debug("the program's streams wait for each other, in case %s", hazard)
+        _trace("the program's streams wait for each other, in case %s", hazard)
         marks = [stream.record() for stream in self._program]
         for stream in self._program:
             for mark in marks:
@@ -55,7 +57,7 @@ class Streams:
 
     def wait_for(self, fence: int, hazard: str) -> int:
         """Return the latest fence that all of the program's work now follows."""
-        _log.debug("the program waits for the side stream, since %s", hazard)
+        _trace("the program waits for the side stream, since %s", hazard)
         event = self._event_of(fence)
         for stream in self._program:
             stream.wait_on(event)

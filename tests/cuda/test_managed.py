@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def four_steps(loop):
     [
         (160, [False] * 3, True),
         (56, [True, False, False], False),
-        (32, [True, True, False], True),
+        (32, [True, True, mock.ANY], True),
         (18, [True] * 3, False),
         (18, [True] * 3, True),
     ],

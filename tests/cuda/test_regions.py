@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recomputed import CheckpointError
-from recomputed._checkpoint.selective import _unscheduled_steps
+from recomputed._checkpoint.offloaded import _mover_for
 from tests.cuda.card import has_side_stream
 from tests.cuda.policies import in_turn
 from tests.hazards.test_functions import Layers, drifting_function
@@ -31,8 +31,7 @@ def test_regions_beside_the_other_streams(lag_percent, host):
 def _no_pool_left():
     """Regions without a scheduler share one pinned pool, which later tests would draw on."""
     yield
-    _unscheduled_steps().close()
-    _unscheduled_steps.cache_clear()
+    _mover_for.cache_clear()
 
 
 @pytest.mark.usefixtures("_no_pool_left")

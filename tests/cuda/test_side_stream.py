@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from offload.cuda import CudaDevice
 from recomputed import CheckpointPolicy
 from recomputed._plan.side_stream import SideStreamTrial
+from recomputed._step.host import Host
 from tests.cuda.card import has_side_stream, skip_without_side_stream
 from tests.cuda.waits import moves
+from tests.cuda.waits.programs import NBYTES
 from tests.models import Blocks, Stack, train
 from tests.support import always, assert_exact, saved_bytes, scheduler_with
 
@@ -109,15 +110,15 @@ def test_a_region_replays_on_the_programs_stream():
 
 def test_a_replay_ahead_that_is_refused_memory_is_done_on_demand(monkeypatch):
     skip_without_side_stream()
-    launch, refused = CudaDevice.launch, []
+    timing, refused = Host.timing_replay, []
 
-    def launch_unless_on_side(device, op, *arguments):
+    def refuse_on_side(host):
         if torch.cuda.current_stream() != torch.cuda.default_stream():
-            refused.append(op)
+            refused.append(host)
             raise torch.OutOfMemoryError
-        return launch(device, op, *arguments)
+        return timing(host)
 
-    monkeypatch.setattr(CudaDevice, "launch", launch_unless_on_side)
+    monkeypatch.setattr(Host, "timing_replay", refuse_on_side)
     with contextlib.closing(scheduler_with(10 * VALUE_BYTES)) as scheduler:
         report = assert_exact(Gates().cuda(), train(ROWS), scheduler)
     assert refused and report.replays_on_demand > report.replays_ahead == 0
@@ -125,9 +126,9 @@ def test_a_replay_ahead_that_is_refused_memory_is_done_on_demand(monkeypatch):
 
 def test_a_reload_under_way_counts_once():
     before = torch.cuda.memory_allocated()
-    with moves.a_table() as table:
+    with moves.a_table() as (table, engine):
         value = moves.make(table)
         table.start_offload(value)
         table.finish_offload(value)
-        table.start_reload(value, 0, ahead=True)
-        assert table.measured_bytes == torch.cuda.memory_allocated() - before == value.nbytes
+        table.start_reload(value)
+        assert engine.measured_bytes == torch.cuda.memory_allocated() - before == NBYTES

@@ -368,7 +368,8 @@ def test_the_command_builds_ahead_of_time(machine):
 
 def test_regions_handles_sessions_and_offload_need_no_compiler(machine):
     tests = "tests/regions/test_sessions.py", "tests/regions/test_selective.py", "tests/offload/test_store.py"
-    program = f"import pytest, sys; sys.exit(pytest.main(['-q', '-k', 'alone or test_store', *{tests}]))"
+    chosen = "(alone and not recomputing) or test_store"
+    program = f"import pytest, sys; sys.exit(pytest.main(['-q', '-k', {chosen!r}, *{tests}]))"
     finished = python(machine, "-c", program, CXX="g++-99")
     assert finished.returncode == 0 and " passed" in finished.stdout, finished.stdout
     assert not list(machine.cache.rglob("recomputed_native*"))

@@ -95,9 +95,7 @@ FORWARDS = {
 @pytest.mark.parametrize("is_trained", [True, False])
 @pytest.mark.parametrize("is_inside", [True, False], ids=["backward in the block", "backward after it"])
 @pytest.mark.parametrize("name", FORWARDS)
-def test_any_weight_that_a_step_has_used_can_be_swapped_while_its_loss_lives(
-    name, is_inside, is_trained, path
-):
+def test_any_weight_that_a_step_has_used_can_be_swapped_while_its_loss_lives(name, is_inside, is_trained):
     def run(block):
         torch.manual_seed(0)
         weights, losses = [nn.Parameter(torch.randn(WIDTH), is_trained) for _ in range(2)], []

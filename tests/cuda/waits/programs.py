@@ -121,6 +121,18 @@ def suspected_on_another_stream(p):
     del loss
 
 
+@program(dropped=[aten.add.Tensor])
+def suspected_after_an_update(p):
+    with p.scheduler:
+        p.update()
+        loss = (p.weight + 1).sin().sum() + p.pack_something()
+        with torch.cuda.stream(p.second):
+            torch.ones(1, device="cuda")
+            if p.step:
+                p.weight.data_ptr()
+    del loss
+
+
 @program(offloaded=[None])
 def made_by_opaque_code_on_another_stream(p):
     with p.scheduler:

@@ -34,6 +34,7 @@ WAITS = [
     ("a slice is packed on another stream than wrote it", programs.slice_packed_on_another_stream),
     ("a value is checked on another stream than wrote it", programs.verified_on_another_stream),
     ("a source is written on another stream than takes its checksum", programs.suspected_on_another_stream),
+    ("a source's checksum is taken on another stream than wrote it", programs.suspected_after_an_update),
     ("a replay reads what another stream wrote", programs.prefetched_on_another_stream),
     ("backward reads what another stream wrote", programs.read_from_another_streams_pool),
     ("a block is freed that another stream has used", programs.read_from_another_streams_pool),
@@ -142,7 +143,7 @@ def test_memory_stays_taken_without_the_call(owner, name, caller, result, scenar
 
 
 def test_no_wait_in_the_engine_is_left_out():
-    wait = re.compile(r'\b(?:join|wait_for|wait_for_side|note_current)\([^";]*"([^"]+)"\)')
+    wait = re.compile(r'\b(?:join|wait_for|wait_for_side|note_current)\([^";{]*"([^"]+)"\)')
     sources = pathlib.Path(recomputed.__file__).parent.glob("_native/engine/*.h")
     found = {hazard for path in sources for hazard in wait.findall(path.read_text())}
     assert found - {"a test"} == {hazard for hazard, _ in WAITS}
