@@ -173,7 +173,10 @@ class CudaDevice(Accelerator):
                 self._apply_tightest_cap()
 
     def _fraction_set_by_user(self) -> float:
-        return self._user_fraction if self._caps else torch.cuda.get_per_process_memory_fraction(self._index)
+        if self._caps:
+            return self._user_fraction
+        # With no limit, `cudaMallocAsync` reports a fraction far above 1, which torch would refuse to set.
+        return min(1.0, torch.cuda.get_per_process_memory_fraction(self._index))
 
     def _apply_tightest_cap(self) -> None:
         total = torch.cuda.get_device_properties(self._index).total_memory

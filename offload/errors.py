@@ -9,6 +9,9 @@ import torch
 # To word its `OutOfMemoryError`, torch's allocator asks NVML which processes use the card. Where NVML
 # refuses, as on a MIG slice, torch 2.11 fails an assertion instead. That file asks NVML for nothing else.
 _NVML_ASSERTION = re.compile(r'NVML_SUCCESS == .* INTERNAL ASSERT FAILED at "[^"]*CUDACachingAllocator\.cpp"')
+# A convolution swallows the error for each algorithm whose workspace does not fit, and says this at the end. It
+# says the same of shapes that cuDNN does not support.
+_NO_CUDNN_ENGINE = re.compile("(GET|FIND) was unable to find an engine")
 
 
 class OffloadError(RuntimeError):
@@ -23,7 +26,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """
     if isinstance(error, torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and _NVML_ASSERTION.match(str(error)) is not None
+    if not isinstance(error, RuntimeError):
+        return False
+    if _NO_CUDNN_ENGINE.match(str(error)):
+        return bool(torch.cuda.memory_stats().get("num_ooms"))
+    return _NVML_ASSERTION.match(str(error)) is not None
 
 
 class suppress_out_of_memory:

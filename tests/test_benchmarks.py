@@ -12,6 +12,7 @@ from examples.benchmarks import (
     estimate,
     floors,
     gpu,
+    growth,
     managed,
     overhead,
     parity,
@@ -23,6 +24,7 @@ from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
 from examples.benchmarks.modelled import command as modelled
+from examples.benchmarks.steps import command as steps
 from recomputed._demo import isolation
 from recomputed._demo.methods import Plain, Scheduled
 from recomputed._demo.timing import time_methods
@@ -51,7 +53,7 @@ def rows_of(out):
 
 @pytest.mark.parametrize(
     "script",
-    [frontier, total, managed, depth, overhead, prefetch, gpu, parity, vocabulary],
+    [frontier, total, managed, depth, overhead, prefetch, gpu, parity, vocabulary, steps, growth],
     ids=lambda s: s.__name__,
 )
 def test_each_runs_with_identical_gradients(script, capsys):

@@ -167,6 +167,7 @@ def test_it_passes_in_any_context_and_changes_nothing(context):
         + settings.HOST_SETTINGS
         + settings.ACCELERATOR_SETTINGS
         + settings.ATTENTION_SETTINGS
+        + settings.ATTENTION_ORDER
     )
 
     def state():

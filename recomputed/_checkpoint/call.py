@@ -161,6 +161,7 @@ class Call:
                 "state before the region is unknown. Use the device once before, or pass "
                 "preserve_rng_state=False."
             )
+        self._environment.end_forward()
         self._arguments.end_forward()
         self.obstacle = self._captures.end_forward() or self._rnns.obstacle
         self.draws.end_forward()

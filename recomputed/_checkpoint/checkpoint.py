@@ -14,13 +14,14 @@ from torch.utils.checkpoint import noop_context_fn
 from recomputed import _compat
 from recomputed._checkpoint.call import Call, ContextFn, Options, ReplayHooks
 from recomputed._checkpoint.inputs import Arguments
+from recomputed._checkpoint.plain import PlainRegion
 from recomputed._checkpoint.region import Region
 from recomputed._checkpoint.scheduled import ScheduledRegion
 from recomputed._checkpoint.sessions import reserve_handle
 from recomputed._checkpoint.state import create_recompute_contexts
 from recomputed._compat.selftest import check_torch
 from recomputed._memory.packed import feeds_ledger
-from recomputed._step.hooks import ThreadHooks, current_block
+from recomputed._step.hooks import ThreadHooks, current_block, recorded_block
 from recomputed._step.step import Step
 
 _DETERMINISM_CHECKS = ("default", "none")
@@ -147,8 +148,46 @@ def _run_region(
         with create_recompute_contexts()[0]:
             return function(*args, **kwargs)
     arguments, tensors, leaves = Arguments.split(args, kwargs)
+    run_watched = functools.partial(_run_watched, function, args, kwargs, options, arguments, tensors, leaves)
+    block = recorded_block()
+    if block is None or (step := block.step) is None or not _may_run_as_plain_code(options):
+        return run_watched()
+    span = step.native.new_span(tensors)
+    if span.is_plain:
+        region = PlainRegion(step, span)
+        with reserve_handle(region):
+            result = region.run(functools.partial(function, *args, **kwargs))
+    else:
+        result = run_watched()
+    # If the block has moved on to an accelerator, this step has not seen what the region holds.
+    if block.step is step:
+        step.native.end_span(span)
+    return result
+
+
+def _may_run_as_plain_code(options: Options) -> bool:
+    # Ranks might differ in what they have found out about a region, and then in their collectives.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False
+    is_outermost = isinstance(_owner_of(_compat.saved_tensor_hooks()), ThreadHooks)
+    return is_outermost and options.context_fn is noop_context_fn
+
+
+def _owner_of(hooks: _compat.Hooks | None) -> object:
+    return hooks and getattr(hooks[0], "__self__", None)
+
+
+def _run_watched(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    options: Options,
+    arguments: Arguments,
+    tensors: list[torch.Tensor],
+    leaves: list[Any],
+) -> Any:
     hooks = _compat.saved_tensor_hooks()
-    owner = hooks and getattr(hooks[0], "__self__", None)
+    owner = _owner_of(hooks)
     is_ours = isinstance(owner, ThreadHooks | Region | ReplayHooks)
     call = Call(function, arguments, leaves, options, None if is_ours else hooks)
     step = _step_for(call, leaves) if feeds_ledger(hooks) else None

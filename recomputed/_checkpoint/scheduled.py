@@ -117,14 +117,9 @@ class ScheduledRegion(Region):
     def replay_into(self, session: Session) -> None:
         if self._saved_inputs is not None:
             super().replay_into(session)
-        elif self._step.is_valid:
-            self._step.native.end_forward()
-            absent = self._absent_values()
-            self._restored.setdefault(session, []).extend(absent)
-            self._step.native.restore(absent)
+        else:
+            self._restored.setdefault(session, []).extend(self._step.restore(self._absent_values))
 
     def forget(self, session: Session) -> None:
         super().forget(session)
-        restored = self._restored.pop(session, None)
-        if restored and self._step.is_valid:
-            self._step.native.evict(restored[::-1])
+        self._step.evict(self._restored.pop(session, []))

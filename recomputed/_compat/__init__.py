@@ -211,6 +211,8 @@ def not_compiled_itself(function: _F) -> _F:
 
 #: Truthy where Dynamo would compile the next Python function to be called.
 dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+#: It returns the one before.
+set_dynamo_callback: Callable[[Any], object] = _C._dynamo.eval_frame.set_eval_frame
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):

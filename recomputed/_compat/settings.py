@@ -122,8 +122,9 @@ ATTENTION_SETTINGS: list[Setting] = [
     *_setting("cudnn_sdp_enabled", "sdp_use_cudnn"),
     *_setting("overrideable_sdp_enabled", "sdp_use_overrideable"),
     *_setting("math_sdp_allow_fp16_bf16_reduction"),
-    *_setting("sdp_priority_order"),
 ]
+#: On an H100, torch itself changes this, in the process's first call of attention.
+ATTENTION_ORDER: list[Setting] = [*_setting("sdp_priority_order")]
 
 
 class Settings:

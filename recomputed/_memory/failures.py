@@ -28,6 +28,13 @@ def graph_is_gone() -> CheckpointError:
     )
 
 
+def step_has_failed() -> CheckpointError:
+    return CheckpointError(
+        "This step has failed, and the scheduler has let go of its tensors. "
+        "Leave the `with` block, and run the step again."
+    )
+
+
 def lost(label: object, fault: str | None) -> Exception:
     if fault is not None:
         return OffloadError(

@@ -60,6 +60,30 @@ void within(const py::object& context, const Body& body) {
   finally(body, [&] { context.attr(NAME(__exit__))(py::none(), py::none(), py::none()); });
 }
 
+// Inside a compiled function, Dynamo would compile whatever Python code is called. This keeps it out.
+class WithoutDynamo {
+ public:
+  WithoutDynamo() {
+    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+      callback_ = set_callback(py::none());
+  }
+
+  ~WithoutDynamo() {
+    if (!callback_) return;
+    const py::error_scope pending_exception;
+    set_callback(callback_);
+  }
+
+ private:
+  static py::object set_callback(py::handle callback) {
+    static const py::handle set =
+        py::object(py::module_::import("recomputed._compat").attr("set_dynamo_callback")).release();
+    return set(callback);
+  }
+
+  py::object callback_;
+};
+
 // For a function that Python calls without pybind11.
 template <class Body>
 PyObject* guarded(const Body& body) {

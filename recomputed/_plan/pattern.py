@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recomputed._graph.log import ValueInfo
 from recomputed._plan.floor import find_floor
@@ -51,6 +51,8 @@ class Pattern:
         #: The part of that which the cache let go of before backward.
         self.released_bytes = sum(info.nbytes for info in cached if info.held_from is not None)
         self.timed_steps = 0
+        #: Stopwatches that the device had not reached, as the host was ahead, each with a ratio of sizes.
+        self._unread: list[tuple[ValueInfo, Any, float]] = []
         if like is not None:
             timed = {info.key for info in like.infos if info.is_timed}
             for info in infos:
@@ -92,20 +94,29 @@ class Pattern:
         if self._planner is None or (self._planner.link is None) != (link is None):
             trace = make_trace(self.infos, self.ticks)
             self._use(Planner(trace, link and _slowed(link, self._link_trust)))
-        assert self._planner is not None
         if limit_bytes not in self._plans:
             if len(self._plans) > 64:
                 self._plans.clear()
-            self._plans[limit_bytes] = self._planner.plan(limit_bytes)
+            # A planner that Ctrl-C stops half way cannot go on, so it is put back only at the end.
+            planner, self._planner = self._planner, None
+            assert planner is not None
+            self._plans[limit_bytes] = planner.plan(limit_bytes)
+            self._planner = planner
         return self._plans[limit_bytes]
 
     def take_times(self, infos: list[ValueInfo], with_launch: Callable[[float], float]) -> None:
         by_key = {info.key: info for info in self.infos}
+        readings, self._unread = self._unread, []
         for info in infos:
-            stopwatch, info.stopwatch, own = info.stopwatch, None, by_key.get(info.key)
-            seconds = stopwatch if stopwatch is None or type(stopwatch) is float else stopwatch.seconds()
-            if seconds is not None and own is not None:
-                seconds = with_launch(seconds * (own.nbytes or 1) / (info.nbytes or 1))
+            stopwatch, info.stopwatch = info.stopwatch, None
+            if stopwatch is not None and (own := by_key.get(info.key)):
+                readings.append((own, stopwatch, (own.nbytes or 1) / (info.nbytes or 1)))
+        for own, stopwatch, ratio in readings:
+            seconds = stopwatch if type(stopwatch) is float else stopwatch.seconds()
+            if seconds is None:
+                self._unread.append((own, stopwatch, ratio))
+            else:
+                seconds = with_launch(seconds * ratio)
                 own.seconds = min(own.seconds, seconds) if own.is_timed else seconds
                 own.is_timed = True
         self.timed_steps += 1
@@ -133,12 +144,14 @@ class Pattern:
             return
         if stall_seconds <= _STALL_SHARE * planner.trace.seconds_at[-1]:
             return
-        self._cautious = self._cautious or Planner(planner.trace, _slowed(planner.link, _TRUST_STEP))
-        plan, other = self.plan(limit_bytes, planner.link), self._cautious.plan(limit_bytes)
+        cautious = self._cautious or Planner(planner.trace, _slowed(planner.link, _TRUST_STEP))
+        self._cautious = None
+        plan, other = self.plan(limit_bytes, planner.link), cautious.plan(limit_bytes)
+        self._cautious = cautious
         fits = other.peak_bytes <= max(limit_bytes, plan.peak_bytes)
         if fits and other.extra_seconds - plan.extra_seconds < stall_seconds:
             self._link_trust *= _TRUST_STEP
-            self._use(self._cautious)
+            self._use(cautious)
 
     def _forget(self, *properties: str) -> None:
         for name in properties:

@@ -16,6 +16,7 @@ from recomputed._compat.settings import Settings
 _COMMON = settings.GENERAL_SETTINGS + settings.HOST_SETTINGS + settings.ATTENTION_SETTINGS
 _ON_HOST = Settings(_COMMON)
 _ON_ACCELERATOR = Settings(_COMMON + settings.ACCELERATOR_SETTINGS)
+_ORDER = Settings(settings.ATTENTION_ORDER)
 
 
 def initialized_accelerator() -> torch.device | None:
@@ -35,12 +36,17 @@ class Environment:
         self._autocast = Autocast.current({"cpu", *(device.type for device in self.devices)})
         self._settings = _ON_HOST if self.accelerator is None else _ON_ACCELERATOR
         self._setting_values = self._settings.read()
+        self._order = _ORDER.read()
         self._function_modes = _compat.function_modes()
         self._has_subclass_functions = _compat.subclass_functions_enabled()
         # The modes that an outer region has added count its ops, and must not see these again.
         self._dispatch_modes: list[Any] = (
             outer._dispatch_modes if outer else [m for m in _compat.dispatch_modes() if _is_users(m)]
         )
+
+    def end_forward(self) -> None:
+        """The order that the forward has left is the one that its attention went by."""
+        self._order = _ORDER.read()
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         modes, function_modes = _compat.dispatch_modes(), _compat.function_modes()
@@ -55,6 +61,7 @@ class Environment:
             undo.enter_context(_compat.with_subclass_functions())
         undo.enter_context(self._autocast.applied_to_model())
         undo.enter_context(self._settings.applied(self._setting_values))
+        undo.enter_context(_ORDER.applied(self._order))
         if self.accelerator is not None:
             undo.enter_context(torch.get_device_module(self.accelerator).device(self.accelerator))
 

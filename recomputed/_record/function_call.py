@@ -165,6 +165,7 @@ class FunctionCall:
         self.code.written |= self.probe.written
         self.others = list(range(len(self.tensors)))
         if self._environment is not None:
+            self._environment.end_forward()
             self.obstacle = self._sort_arguments() or self._find_obstacle() or self.obstacle
 
     def _sort_arguments(self) -> str | None:

@@ -47,7 +47,15 @@ _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
 _ATOMIC = {
     *("index_add", "index_reduce", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"),
     *("scatter", "scatter_add", "scatter_reduce", "cumsum", "bincount", "histc", "median", "nanmedian"),
-    *("kthvalue", "max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
+    *(
+        "kthvalue",
+        "max_unpool2d",
+        "max_unpool3d",
+        "nll_loss2d_forward",
+        "cumprod",
+        "logcumsumexp",
+        "_logcumsumexp",
+    ),
 }
 # With `cudnn.benchmark` each thread times their algorithms for itself, and replays run on autograd's thread.
 _TUNED = {"convolution", "_convolution", "cudnn_convolution", "cudnn_convolution_transpose"}
@@ -74,9 +82,9 @@ _CALLED_BY = {
     "_cdist_forward": torch.ops.aten.cdist.default,
     "_euclidean_dist": torch.ops.aten.cdist.default,
 }
-# Attention is tagged as random with or without dropout, BatchNorm writes only in training, and on a CPU only
-# an accumulating `index_put` adds up in a changing order.
-_SWITCHES = ("dropout_p", "training", "accumulate")
+# Attention is tagged as random with or without dropout, and BatchNorm writes only in training. On a CPU only an
+# accumulating `index_put` adds up in a changing order, and among convolutions only a transposed one.
+_SWITCHES = ("dropout_p", "training", "accumulate", "transposed")
 _COLLECTIVE_NAMESPACES = {
     "c10d",
     "_c10d_functional",

@@ -170,7 +170,8 @@ class Block:
                 self._cleanup.callback(self.step.runtime.peaks.end_block, has_failed=error is not None)
             if error is None:
                 for step in self._begun:
-                    step.end_block()
+                    if not step.engine.is_inherited:
+                        step.end_block()
             else:
                 try:
                     self._explain(error)

@@ -240,7 +240,9 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     block = before_backward()
     create_graph = args[3:4] != (False,)
     is_needed = create_graph or block is None or block.step is None or block.step.may_save_in_backward
-    with hooks.paused(keeps_packing=is_needed), inheriting(BLOCK_KEY, block):
+    # This thread holds the engine's lock during a replay, so autograd's threads must not ask it for room.
+    is_in_replay = block is not None and block.step is not None and block.step.engine.is_working
+    with hooks.paused(keeps_packing=is_needed), inheriting(BLOCK_KEY, None if is_in_replay else block):
         try:
             return run_engine(*args, **kwargs)
         except RuntimeError as error:

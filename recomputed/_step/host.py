@@ -28,6 +28,7 @@ from recomputed._step import pressure
 from recomputed._step.caller import Caller, current_caller
 
 if TYPE_CHECKING:
+    from recomputed._step.listeners import Listeners
     from recomputed._step.runtime import Runtime
 
 
@@ -38,7 +39,9 @@ class Host:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime: Runtime = weakref.proxy(runtime)
         self.device, self.limit, self.streams = runtime.device, runtime.limit, runtime.streams
-        self.listeners, self.codes = runtime.listeners, runtime.codes
+        self.codes = runtime.codes
+        # Its hooks, and the tracebacks of its failures, may lead to the scheduler.
+        self.listeners: Listeners = weakref.proxy(runtime.listeners)
         own = (
             settings.HOST_SETTINGS
             if self.device.torch_device.type == "cpu"
@@ -137,6 +140,7 @@ class Host:
         return failures.lost(label, self._runtime.transfers.fault)
 
     graph_is_gone = staticmethod(failures.graph_is_gone)
+    step_has_failed = staticmethod(failures.step_has_failed)
     weight_was_written = staticmethod(failures.weight_was_written)
     input_was_written = staticmethod(failures.input_was_written)
     source_was_written = staticmethod(failures.source_was_written)

@@ -17,7 +17,8 @@ class Prefetch:
 
     def __init__(self, step: Step | None, worker: Worker, listeners: Listeners, scope: str | None) -> None:
         self._listeners = listeners
-        self._work = _Work(step, worker, scope) if step is not None and step.is_valid else None
+        is_ours = step is not None and step.is_valid and not step.engine.is_inherited
+        self._work = _Work(step, worker, scope) if step and is_ours else None
         self._job = self._work.start_in_background() if self._work else None
 
     def wait(self) -> None:

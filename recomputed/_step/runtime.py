@@ -220,7 +220,7 @@ _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 def _disown_in_child() -> None:
     for runtime in _runtimes:
-        runtime.engine.is_inherited = True
+        runtime.engine.inherit()
 
 
 if hasattr(os, "register_at_fork"):

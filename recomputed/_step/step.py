@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -133,6 +133,19 @@ class Step:
             if not runtime.has_warned_of_thrashing:
                 runtime.has_warned_of_thrashing = self.engine.inspect(warn_if_thrashing, self)
         self._tidy_up()
+
+    def restore(self, find_absent: Callable[[], list[object]]) -> list[object]:
+        """Bring back those of the engine's values that there is room for. Returns all that were absent."""
+        if not self.is_valid:
+            return []
+        self.native.end_forward()
+        absent = find_absent()
+        self.native.restore(absent)
+        return absent
+
+    def evict(self, restored: list[object]) -> None:
+        if restored and self.is_valid:
+            self.native.evict(restored[::-1])
 
     # The end
 

@@ -102,7 +102,7 @@ def test_total_is_not_taken_for_the_host_when_a_step_begins_there():
 def test_cuda_malloc_async_goes_without_the_side_stream(device):
     program = f"""
 from tests.cuda.test_steps import *
-scheduler = scheduler_with(host="64MiB", policy=by_op)
+scheduler = scheduler_with(total="90%", host="64MiB", policy=by_op)
 report = assert_exact(Blocks(8).to("{device}"), train(512), scheduler, steps=4)
 assert report.recomputed_bytes and not report.replays_ahead
 """

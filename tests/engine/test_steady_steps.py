@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from recomputed import CheckpointPolicy, RecomputeScheduler
 from recomputed._compat import settings
+from recomputed._plan import learner
 from recomputed._step.hooks import ThreadHooks
 from tests.engine.programs import CASES, SETTLING_STEPS, assert_step_is_exact
 from tests.models import Decoder, Stack, train
@@ -102,6 +103,29 @@ def test_lengths_that_vary_are_not_planned_again(device, caplog):
         reports = [assert_step_is_exact(model, train(lengths.randint(9, 16)), scheduler) for _ in range(12)]
     assert len({report.kept_bytes + report.recomputed_bytes for report in reports}) > 3
     assert not caplog.records
+
+
+def test_steps_that_skip_layers_keep_their_advice_and_are_seldom_planned_again(device, monkeypatch):
+    def without(skipped):
+        def step(model):
+            x = torch.randn(128, 64, device=device)
+            for number, layer in enumerate(model.layers):
+                x = x if number in skipped else layer(x)
+            x.sum().backward()
+
+        return step
+
+    model, choices = Stack(24).to(device), random.Random(0)
+    scheduler = scheduler_with(3 * saved_bytes(model, without(())) // 4)
+    whole_bytes = assert_exact(model, without(()), scheduler, SETTLING_STEPS).recomputed_bytes
+    # All of this one would fit, so only advice drops anything in its first half.
+    report = assert_step_is_exact(model, without({1, *range(17, 24)}), scheduler)
+    assert report.recomputed_bytes >= whole_bytes // 4 > 0
+
+    monkeypatch.setattr(learner, "Pattern", made := mock.Mock(wraps=learner.Pattern))
+    for _ in range(30):
+        assert_step_is_exact(model, without(choices.sample(range(24), 3)), scheduler)
+    assert 0 < made.call_count <= 5
 
 
 def test_a_short_batch_does_not_recompute_for_a_long_one(device):

@@ -1,5 +1,7 @@
 """A step that differs from the planned one is exact, stays in its budget, and leaves nothing behind."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -8,7 +10,15 @@ from tests.engine.programs import CASES, SETTLING_STEPS, assert_step_is_exact
 from tests.models import Stack, train
 from tests.offload.faults import failing
 from tests.scheduler.leftovers import assert_clean
-from tests.support import always, assert_exact, outcome, saved_bytes, scheduler_with
+from tests.support import (
+    always,
+    assert_exact,
+    assert_identical,
+    offloading,
+    outcome,
+    saved_bytes,
+    scheduler_with,
+)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "fused"])  # Its buffers have one length.
@@ -131,3 +141,22 @@ def test_when_the_disk_fails(call, after):
     with failing(call, after=after), pytest.warns(RuntimeWarning, match="Offloading has stopped short"):
         assert_step_is_exact(model, step, scheduler)
     assert_clean(scheduler)
+
+
+@pytest.mark.parametrize("ops_after", range(10))
+def test_when_the_program_lets_go_of_a_slices_base_after_the_block(ops_after):
+    def gradient(block):
+        layer.zero_grad()
+        with block:
+            wide = layer(x)
+            y = wide[:, :16].sin()
+            for _ in range(ops_after):
+                y = y.sin()
+            loss = y.sum()
+        del wide, y
+        loss.backward()
+        return layer.weight.grad
+
+    layer, x = torch.nn.Linear(8, 1024), torch.randn(64, 8)
+    with contextlib.closing(offloading()) as scheduler:
+        assert_identical(gradient(scheduler), gradient(contextlib.nullcontext()))

@@ -254,3 +254,16 @@ def test_no_hook_is_left_on_modules(device, context):
     with pytest.raises(ZeroDivisionError):
         checkpoint(lambda: 1 / 0)
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_replay_goes_by_the_order_of_attention_kernels_that_its_forward_has_left(request):
+    def region(x):
+        if not seen:
+            torch._C._set_sdp_priority_order(order[::-1])  # As torch does itself on an H100, once.
+        seen.append(torch._C._get_sdp_priority_order())
+        return x.sin().sin()
+
+    order, seen = torch._C._get_sdp_priority_order(), []
+    request.addfinalizer(lambda: torch._C._set_sdp_priority_order(order))
+    checkpoint(region, batch("cpu")).sum().backward()
+    assert seen == [order[::-1]] * 2

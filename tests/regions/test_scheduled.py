@@ -8,7 +8,11 @@ import torch.distributed
 
 from recomputed import (
     BudgetError,
+    CheckpointError,
+    CheckpointPolicy,
     checkpoint,
+    clear_recompute_session,
+    is_recomputing,
     recompute_handle,
     recompute_handle_collector_ctx,
     recompute_session_ctx,
@@ -190,3 +194,37 @@ def test_a_region_with_a_collective_always_replays(writes_input):
             assert assert_as_plain(Reducing(), program, scheduler, steps=4).replays == 3
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_replay_that_runs_out_of_memory_leaves_no_tensor_unfilled(device):
+    def region(x):
+        factor = OpaqueSine.apply(x).detach()
+        y = x * factor
+        if is_recomputing() and failures:
+            raise failures.pop()
+        factor.data.fill_(2)  # As RReLU fills its noise, after it has been saved.
+        return OpaqueSine.apply(y)
+
+    def program(model, call):
+        call(region, model.layers(torch.randn(128, 64, device=device))).sum().backward()
+
+    def in_region_only(saved):
+        return None if saved.op else CheckpointPolicy.PREFER_RECOMPUTE
+
+    failures = [torch.OutOfMemoryError("once")]
+    assert_as_plain(models.Stack().to(device), program, scheduler_with(policy=in_region_only))
+    assert not failures
+
+
+def test_what_a_session_gives_up_is_not_rebuilt_from_a_weight_that_was_written_unseen():
+    model, scheduler = models.Stack(), recomputing()
+    for _ in range(3):
+        with scheduler:
+            checkpoint(model).backward()
+    with pytest.raises(CheckpointError), scheduler:
+        with recompute_handle_collector_ctx() as handles:
+            loss = checkpoint(model)
+        recompute_handle(handles[0], "early")
+        model.layers[0][0].bias.detach().numpy()[:] += 1
+        clear_recompute_session("early")
+        loss.backward()

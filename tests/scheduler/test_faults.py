@@ -4,8 +4,13 @@ import collections
 import contextlib
 import ctypes
 import errno
+import gc
+import os
+import signal
 import sys
+import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -14,11 +19,20 @@ import recomputed
 from offload import OffloadError
 from recomputed import BudgetError
 from recomputed import CheckpointPolicy as Policy
+from recomputed._step.hooks import current_block
 from tests.models import Decoder, Stack, train
-from tests.offload.faults import failing, short
+from tests.offload.faults import failing, instant_disk, short
 from tests.regions.programs import OpaqueSine
 from tests.scheduler.leftovers import assert_clean
-from tests.support import always, assert_exact, assert_identical, outcome, scheduler_with
+from tests.support import (
+    always,
+    assert_exact,
+    assert_identical,
+    offloading,
+    outcome,
+    recomputing,
+    scheduler_with,
+)
 
 TENSOR = 128 * 64 * 4
 WRITE_FAULTS = {
@@ -219,3 +233,84 @@ def test_ctrl_c_at_every_call_site(activations, policy, monkeypatch):
         model.zero_grad()
         assert_identical(outcome(model, train(16), scheduler), expected)
     assert interrupted > len(survey.visits) / 2
+
+
+def test_ctrl_c_inside_the_engine_leaks_no_weight():
+    def policy(saved):
+        if next(answers, None) is None:
+            raise KeyboardInterrupt
+        return Policy.PREFER_RECOMPUTE
+
+    model, answers = Stack(), iter(range(1, 9))
+    weight = weakref.ref(model.layers[0][0].weight)
+    with contextlib.suppress(KeyboardInterrupt), scheduler_with(policy=policy):
+        model(128)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_hook_that_leads_to_its_scheduler_does_not_keep_it_alive():
+    class Trainer:
+        def __init__(self):
+            self.scheduler = recomputing()
+            self.scheduler.register_prefetch_hook(lambda event: self)
+
+    trainer = Trainer()
+    assert_exact(Stack(), train(128), trainer.scheduler)
+    trainer = weakref.ref(trainer)
+    gc.collect()
+    assert trainer() is None
+
+
+def test_a_step_that_has_failed_saves_nothing_more():
+    model, scheduler = Stack(), recomputing()
+    with scheduler:
+        model(128)
+        current_block().abandon()  # As after a mismatch on a GPU, whose error the program has caught.
+        with pytest.raises(recomputed.CheckpointError, match="Leave the `with` block"):
+            model(128)
+    assert_clean(scheduler)
+    assert_exact(model, train(128), scheduler)
+
+
+def test_a_value_whose_read_fails_is_not_rebuilt_from_a_weight_that_was_written_unseen():
+    model = Stack()
+    with (
+        contextlib.closing(offloading()) as scheduler,
+        instant_disk(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        with pytest.raises(OffloadError, match="could not be read back"), scheduler:
+            loss = model(128)
+            model.layers[0][0].bias.detach().numpy()[:] += 1
+            with failing("read"):
+                loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_while_another_thread_is_in_the_engine_can_leave_the_block():
+    def hold_lock():
+        is_held.set()
+        may_end.wait()
+
+    is_held, may_end, child = threading.Event(), threading.Event(), None
+    model, scheduler = Stack(), recomputing()
+    try:
+        with scheduler:
+            model(128)
+            holder = threading.Thread(target=current_block().step.engine.run, args=[hold_lock])
+            holder.start()
+            is_held.wait()
+            if child := os.fork():
+                may_end.set()
+            else:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)  # A hang ends in another status.
+        scheduler.prefetch().wait()
+        scheduler.report()
+    finally:
+        if child == 0:
+            os._exit(int(sys.exc_info()[0] is not None))
+    holder.join()
+    assert os.waitpid(child, 0)[1] == 0

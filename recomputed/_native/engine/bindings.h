@@ -95,7 +95,8 @@ inline void bind_engine(py::module_& module) {
       }))
       .def_readwrite("activity", &Engine::activity)
       .def_readwrite("is_interrupted", &Engine::is_interrupted)
-      .def_readwrite("is_inherited", &Engine::is_inherited)
+      .def_readonly("is_inherited", &Engine::is_inherited)
+      .def("inherit", &Engine::inherit)
       .def_readonly("has_saved_in_backward", &Engine::has_saved_in_backward)
       .def_property_readonly("is_working", &Engine::is_working)
       .def_property_readonly("used_bytes", [](Engine& e) { return e.table.used_bytes(); })
@@ -189,6 +190,17 @@ inline void bind_forward(Class<Step>& step) {
       .def("leave_function", under_lock(+[](Step& s, TensorList tensors, std::vector<int64_t> positions,
                                             size_t count) { s.leave_function(tensors, positions, count); }))
       .def("forget_function", &Step::forget_function)
+      .def("new_span", under_lock(+[](Step& s, TensorList inputs) { return make<RegionSpan>(s, inputs); }))
+      .def("run_span",
+           [](Step& s, const Ref<RegionSpan>& span, py::object keeper, const py::function& forward) {
+             span->keeper = std::move(keeper);
+             auto leave = c10::make_scope_exit([&, outer = s.set_span(span)] {
+               s.set_span(outer);
+               span->keeper = {};
+             });
+             return forward();
+           })
+      .def("end_span", [](Step& s, RegionSpan& span) { span.end(s); })
       .def("enter_region",
            under_lock(+[](Step& s, py::object call, TensorList tensors, std::vector<py::object> kept,
                           int64_t position) { s.enter_region(call, tensors, std::move(kept), position); }))
@@ -242,15 +254,16 @@ inline void bind_backward(Class<Step>& step) {
                  restore_ahead(s.ledger, value);
            }))
       .def("evict", under_lock(+[](Step& s, ValueVector values) {
-             for (const auto& value : values)
-               if (value->is(State::HELD) && (value->is_in_tier() || can_be_rebuilt(*value)))
-                 s.table.drop(value);
+             for (const auto& value : values) s.ledger.give_up(value);
            }));
 }
 
 inline void bind_step(py::module_& module) {
   Class<Value>(module, "Value");
   Class<Queue>(module, "Queue");
+  Class<RegionSpan>(module, "RegionSpan")
+      .def_property_readonly("is_plain", &RegionSpan::is_plain)
+      .def("absent_values", &RegionSpan::absent_values);
   Class<Probe>(module, "Probe")
       .def_readwrite("has_kernels", &Probe::has_kernels)
       .def_readonly("written", &Probe::written)

@@ -12,7 +12,9 @@ class Checksum {
   using Pair = std::pair<Checksum, Checksum>;
 
   // Of all the bytes, or of those in `view`.
-  Checksum(const Device& device, const Storage& storage, const Geometry* view = nullptr) {
+  Checksum(const Device& device, Storage storage, const Geometry* view = nullptr) {
+    // Memory from DLPack can start anywhere, and a GPU faults on a word that is not aligned.
+    if (reinterpret_cast<uintptr_t>(storage.data()) % 8) storage = device.copy(storage, 0, size_of(storage));
     const int64_t start = view ? view->first_byte() : 0, stop = view ? view->end_byte() : size_of(storage);
     auto add = [&](const Geometry& part, int64_t summed_dimensions) {
       at::DimVector dimensions(summed_dimensions);

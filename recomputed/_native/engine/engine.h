@@ -79,6 +79,8 @@ class Engine : public Counted {
     py::object module;
   };
   ska::flat_hash_map<uint64_t, Origin> origins;
+  // The keys of the regions that need not be watched. See `spans.h`.
+  ska::flat_hash_set<uint64_t> plain_regions;
   // By op and shapes.
   ska::flat_hash_map<uint64_t, double> flops;
 
@@ -100,7 +102,7 @@ class Engine : public Counted {
   void run(const Work& work) {
     locked([&] {
       if (is_interrupted) ledger.host.attr("raise_interrupted")();
-      if (!table.events && PyObject_Size(hooks_.ptr())) table.events.emplace();
+      if (!table.events && is_true(listeners_.attr(NAME(hooks)))) table.events.emplace();
       const Device::Unobserved hidden(device);
       try {
         if (depth_ == 1) run_deferred();
@@ -138,7 +140,6 @@ class Engine : public Counted {
     try {
       try_deferred();
     } catch (const std::exception&) {
-      is_interrupted = true;
       listeners_.attr("failures").attr("append")(current_error());
     }
   }
@@ -146,6 +147,15 @@ class Engine : public Counted {
   // Raises what has gone wrong in the background: in a hook, on the worker or in a finalizer.
   void raise_failure() const {
     if (is_true(listeners_.attr(NAME(failures)))) listeners_.attr("raise_failure")();
+  }
+
+  // In a forked child. The thread that held the lock, if it was another, is not there to release it.
+  void inherit() {
+    is_inherited = true;
+    if (is_working()) return;
+    std::construct_at(&mutex_);
+    owner_ = {};
+    depth_ = 0;
   }
 
   void recover() {
@@ -171,6 +181,7 @@ class Engine : public Counted {
       owner_ = {};
       mutex_.unlock();
     });
+    const WithoutDynamo uncompiled;
     work();
   }
 
@@ -182,11 +193,14 @@ class Engine : public Counted {
     while (!deferred_.empty()) {
       const auto work = std::move(deferred_.front());
       deferred_.pop_front();
+      // If it throws, the counts are half changed.
+      auto give_up = c10::make_scope_exit([&] { is_interrupted = true; });
       work();
+      give_up.release();
     }
   }
 
-  const py::object listeners_ = ledger.host.attr("listeners"), hooks_ = listeners_.attr("hooks");
+  const py::object listeners_ = ledger.host.attr("listeners");
   std::mutex mutex_;
   // The GIL guards these.
   std::thread::id owner_;

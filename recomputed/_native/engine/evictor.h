@@ -132,7 +132,10 @@ class Evictor {
     const bool wants_offload = policy == MUST_OFFLOAD || policy == PREFER_OFFLOAD;
     const double replay = policy == MUST_OFFLOAD ? kInfinity : replay_price(value, prices, checks_fit);
     if (link < replay || (wants_offload && link < kInfinity)) return Offer{rank, link, Way::OFFLOAD};
-    if (replay < kInfinity) return Offer{wants_offload ? Rank::AGAINST_POLICY : rank, replay, Way::DROP};
+    // This thread may be about to need it, and must not wind the generator back.
+    const bool is_unwelcome = wants_offload || (replay < kInfinity && BesideProgram::is_now() &&
+                                                value.recipe()->sets_global_random_state());
+    if (replay < kInfinity) return Offer{is_unwelcome ? Rank::AGAINST_POLICY : rank, replay, Way::DROP};
     if (value.saves() || value.claims()) return std::nullopt;
     // Without it, the values that were made from it can no longer be dropped.
     return Offer{Rank::COSTS_RECIPES, per_byte(value.refs(), value), Way::FREE};

@@ -131,6 +131,7 @@ class Interceptor : public c10::OperatorKernel {
       return kernel(false);
     {
       const py::gil_scoped_acquire gil;
+      const WithoutDynamo uncompiled;
       const Ref<Step> step = Router::of(hooks).step_for(torch::jit::last(*stack, op->argument_count));
       if (step && !(op->is_view && step->in_ordinary_code())) return step->call(*op, *stack, kernel);
     }

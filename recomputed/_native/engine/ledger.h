@@ -110,7 +110,7 @@ class Ledger {
   void take_over_released(size_t most_recent = SIZE_MAX) {
     Values released;
     for (auto each = table.shared().rbegin(); each != table.shared().rend() && most_recent--; ++each)
-      if (is_sole_owner((*each)->storage())) released.push_back(*each);
+      if (is_sole_owner((*each)->storage()) && !(*each)->locks()) released.push_back(*each);
     while (!released.empty())
       if (Ref<Value> value = released.pop_back_val(); value->is(State::SHARED)) take_over(std::move(value));
   }
@@ -211,6 +211,13 @@ class Ledger {
     }
     if (victim) evict(*victim);
     return victim.has_value();
+  }
+
+  // Frees a value that the program has brought back, and now wants gone.
+  void give_up(const Ref<Value>& value) {
+    if (!value->is(State::HELD) || value->locks()) return;
+    if (value->is_in_tier()) table.drop(value);
+    else if (can_be_rebuilt(*value)) drop(value);
   }
 
   // Calls `allocate`, and has Python make room each time that the device runs out of memory.

@@ -66,10 +66,12 @@ struct Op {
 
   bool repeats_bits(c10::Device device, bool is_switched_on) const {
     const auto& context = at::globalContext();
-    if (is_tuned && device.is_cuda() && context.benchmarkCuDNN()) return false;
     // With `warn_only`, an op that has no deterministic kernel just runs the other.
-    if (is_atomic && (!context.deterministicAlgorithms() || context.deterministicAlgorithmsWarnOnly()))
-      return device.is_cpu() && !is_switched_on;
+    const bool is_strict = context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
+    // A transposed convolution runs cuDNN's backward kernels, some of which add atomically.
+    if (is_tuned && device.is_cuda())
+      return !context.benchmarkCuDNN() && (!is_switched_on || is_strict || context.deterministicCuDNN());
+    if (is_atomic && !is_strict) return device.is_cpu() && !is_switched_on;
     return !is_erratic;
   }
 

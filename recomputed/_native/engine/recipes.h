@@ -57,6 +57,9 @@ class OpRecipe : public Recipe {
     return Recipe::can_run_on_worker() && settings_.are(setting_values_, op.is_light);
   }
 
+  // When its workspace does not fit, cuDNN takes another algorithm, and says nothing.
+  bool may_change_kernel(const Device& device) const override { return op.is_tuned && device.id.is_cuda(); }
+
   bool is_comparable(const Value& value) const override {
     constexpr int64_t kSeedBytes = 16;
     return value.info->is_filled || !(op.is_attention && value.nbytes() <= kSeedBytes);

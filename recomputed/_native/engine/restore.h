@@ -61,6 +61,7 @@ class Replay : public Workspace {
     ledger_.verifier.after_replay(value, storage);
     if (in_region_) ledger_.make_room(value.nbytes());
     table_.hold(ref(&value), std::move(storage));
+    if (in_region_) unfinished_.push_back(ref(&value));
     table_.settle(ref(&value));
   }
 
@@ -81,6 +82,9 @@ class Replay : public Workspace {
   const bool is_ahead_;
   c10::SmallVector<const Value*, 8> made_;
   bool in_region_ = false;
+  // What the running region has delivered. It does so at each save, which may come before the tensor is
+  // filled.
+  Values unfinished_;
 };
 
 // Says why a value that has been dropped cannot be had.
@@ -165,7 +169,11 @@ inline void Replay::run_one(Recipe& recipe) {
       if (input->is(State::ABSENT) || input->is(State::ARRIVING)) restore(ledger_, input, is_ahead_);
     ledger_.make_room(recipe.nbytes());
     in_region_ = recipe.is_region;
-    recipe.replay(*this);
+    finally([&] { recipe.replay(*this), unfinished_.clear(); },
+            [&] {
+              for (const auto& value : std::exchange(unfinished_, {}))
+                if (value->is(State::HELD) || value->is(State::LEAVING)) table_.drop(value);
+            });
   });
   ++table_.log->replayed_ops;
   table_.log->replayed_bytes += recipe.nbytes();

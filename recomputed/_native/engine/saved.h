@@ -107,6 +107,7 @@ class Saved {
     if (at::impl::ThreadLocalPythonObjects::contains(kCallerKey)) {
       const py::object caller = step.ledger.host.attr(NAME(current_caller))();
       asker.is_awaited = !caller.is_none();
+      const BesideProgram beside(asker.is_awaited);
       bool sets_random_state = false;
       if (asker.is_awaited)
         step.engine.run([&] { sets_random_state = step.needs_global_random_state(*save_); });
@@ -114,6 +115,7 @@ class Saved {
       if (sets_random_state)
         return caller.attr("call")(
             py::cpp_function([self = object(), asker] { return of(self).fetch(asker); }));
+      return py::cast(fetch(asker));
     }
     return py::cast(fetch(asker));
   }
@@ -130,7 +132,7 @@ class Saved {
   }
 
   static py::object allocate(Step& step) {
-    py::object owner = step.owner();
+    py::object owner = step.keeper();
     PyObject* object = PyObject_New(PyObject, type);
     if (!object) throw py::error_already_set();
     new (object + 1) Saved(std::move(owner));
@@ -171,7 +173,7 @@ class Saved {
     return tensor;
   }
 
-  // Python's step, which keeps the tiers alive. It has to outlive `save_`.
+  // Leads to Python's step, which keeps the tiers alive. It has to outlive `save_`.
   const py::object owner_;
   std::unique_ptr<Save> save_;
   Tensor weight_;

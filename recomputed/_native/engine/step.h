@@ -5,6 +5,7 @@
 
 #include "queue.h"
 #include "recorder.h"
+#include "spans.h"
 
 namespace recomputed {
 
@@ -63,6 +64,8 @@ class Step : EngineOwner, public Recorder, public Counted {
     if (engine->flops.size() > Log::kMostPoints) engine->flops.clear();
   }
 
+  ~Step() override { forget_saves(); }
+
   // For the values made from now on that get no other.
   Policy scope_policy = Policy::NONE;
   // Whether the user has a policy to ask.
@@ -71,6 +74,8 @@ class Step : EngineOwner, public Recorder, public Counted {
   bool has_custom_code = false;
 
   py::object owner() const { return owner_(); }
+  // What a tensor that is saved now has to keep alive. That includes `owner`.
+  py::object keeper() const { return span_ ? span_->keeper : owner(); }
   bool is_valid() const { return !is_abandoned_ && generation_ == engine.generation; }
   bool has_saves() const { return !saved_.empty(); }
   // Whether a backward has run, and has left nothing to rebuild.
@@ -95,6 +100,7 @@ class Step : EngineOwner, public Recorder, public Counted {
   // Null for a tensor that is to be kept as plain autograd keeps it. `position` is its place among the
   // tensors that the innermost open region saves, or -1.
   std::unique_ptr<Save> pack(const Tensor& tensor, Policy policy, int64_t position) {
+    if (!is_valid()) throw_python(ledger.host.attr("step_has_failed")());
     if (in_function()) forbid_call("it builds a graph of its own");
     engine.has_saved_in_backward |= torch::autograd::get_current_graph_task_id() != -1;
     const Ref<Tracked> tracked = track(tensor);
@@ -118,6 +124,7 @@ class Step : EngineOwner, public Recorder, public Counted {
     ledger.look();
     tick();
     if (region) region->add_saved(tracked, position);
+    else if (span_) span_->add_saved(tracked);
     return save;
   }
 
@@ -144,9 +151,14 @@ class Step : EngineOwner, public Recorder, public Counted {
   // It has raised. Returns whether it was still open.
   bool forget_function() { return std::exchange(function_, nullptr) != nullptr; }
 
+  // Returns the one that was open, or null.
+  Ref<RegionSpan> set_span(Ref<RegionSpan> span) { return std::exchange(span_, std::move(span)); }
+
   // `position` is that of the first input in the region around this one, or -1.
   void enter_region(py::object call, Tensors tensors, std::vector<py::object> kept, int64_t position) {
     has_custom_code = true;
+    // It copies its inputs, so a plan that was made with it does not suit a step without it.
+    log->signature = mix(log->signature, Labels::get().region);
     auto region = std::make_unique<OpenRegion>(*this, std::move(call));
     region->enter(tensors, std::move(kept), position >= 0 ? regions_.back().get() : nullptr, position);
     regions_.push_back(std::move(region));
@@ -237,6 +249,7 @@ class Step : EngineOwner, public Recorder, public Counted {
   // Replays the value that backward needs first, if there is room. Returns whether it has.
   bool replay_next(Queue& queue, bool is_on_worker) {
     if (!is_valid() || (is_on_worker && (ledger.in_forward || log != table.log))) return false;
+    const BesideProgram beside(is_on_worker);
     if (ledger.in_forward) end_forward();
     ledger.look();
     const Ref<Value> value = queue.next_replay();
@@ -288,12 +301,17 @@ class Step : EngineOwner, public Recorder, public Counted {
     }
     is_abandoned_ = true;
     ledger.verifier.forget_pending();
-    saved_.clear();
+    forget_saves();
     untrack_all();
     end_backward();
   }
 
  private:
+  void forget_saves() {
+    for (const auto& tracked : std::exchange(saved_, {}))
+      if (generation_ != engine.generation) Table::orphan(*tracked->value);
+  }
+
   void tick() {
     ++log->clock;
     log->mark_level(table.used_bytes());
@@ -416,6 +434,8 @@ class Step : EngineOwner, public Recorder, public Counted {
   int backward_id_ = -1;
   ska::flat_hash_set<Ref<Tracked>> saved_;
   Ref<Queue> queue_;
+  // That of the innermost region that runs as plain code.
+  Ref<RegionSpan> span_;
   // Weights that a worker has read while the program ran, and may have been writing.
   std::unordered_set<Ref<Value>> read_in_background_;
 };

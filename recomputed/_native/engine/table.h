@@ -341,6 +341,9 @@ class Table {
     used_bytes_ = leaving_bytes_ = arriving_bytes_ = side_bytes_ = 0;
   }
 
+  // For a saved value from before `clear`. It and its storage's record would keep each other alive.
+  static void orphan(Value& value) { value.tracked_.reset(); }
+
   // Counts everything again from scratch, between events. It is slow, so only tests call it.
   void check(std::vector<Ref<Value>> values) const {
     for (const ValueList* list : {&held_, &shared_, &in_tier_})
@@ -432,6 +435,7 @@ class Table {
   }
 
   void lose_parcel(const Ref<Value>& value) {
+    value->has_lost_its_copy_ = true;
     discard_parcel(value);
     settle(value);
   }

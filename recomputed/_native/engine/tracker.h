@@ -34,16 +34,20 @@ class Tracker {
   py::object scope;
   // Counts collectives and reads of gathered weights, whose order all ranks have to agree on.
   int64_t lockstep_events = 0;
+  // The highest index of a value that has been held with no recipe of its own.
+  int64_t newest_without_recipe = -1;
 
   int64_t storage_count() const { return storage_count_; }
   int64_t copied_bytes() const { return copied_bytes_; }
 
   // Values and recipes
 
+  uint64_t next_key(py::handle label) { return keys_.next(label); }
+
   Ref<Info> new_info(py::handle label, int64_t nbytes) {
     Ref<Info> info = log->add(label, nbytes);
     info->scope = scope;
-    info->key = keys_.next(label);
+    info->key = next_key(label);
     advice->match(*info);
     return info;
   }
@@ -232,7 +236,9 @@ class Tracker {
                    : old->is_ours() ? ledger.copy_for_replays(*old)
                                     : Storage();
     table.supersede(tracked, successor, std::move(copy));
-    if (successor->saves()) on_saved_value_written(tracked);
+    if (!successor->saves()) return;
+    note_if_without_recipe(*successor);
+    on_saved_value_written(tracked);
   }
 
   // Holding and copying what recipes read
@@ -240,6 +246,7 @@ class Tracker {
   void share(const Ref<Tracked>& tracked, const Tensor& tensor) {
     tracked->counter = counter_of(tensor);
     ledger.share(tracked, tensor.storage());
+    note_if_without_recipe(*tracked->value);
     if (!tracked->value->recipe()) on_stuck(tracked->value->info);
   }
 
@@ -311,6 +318,10 @@ class Tracker {
   virtual void on_new_storage(const Ref<Tracked>& tracked) = 0;
 
  private:
+  void note_if_without_recipe(const Value& value) {
+    if (!value.recipe()) newest_without_recipe = std::max(newest_without_recipe, value.info->index);
+  }
+
   Ref<Tracked> add(const Tensor& tensor, const Ref<Value>& value) {
     if (tracked_.size() >= most_tracked_) {
       tracked_.retain([](bool is_alive, const auto&) { return is_alive; });

@@ -141,6 +141,7 @@ class Value : public Counted {
   // Whether its bytes are safe with us, on the device or in a tier.
   bool is_on_hand() const { return is_ours() || parcel_ || is_lent_; }
   bool is_dropped() const { return state_ == State::ABSENT && !parcel_; }
+  bool has_lost_its_copy() const { return has_lost_its_copy_; }
   bool is_made_by_region() const;
   // Whether what NumPy has done with it is repeated by a replay, or else noticed by a checksum.
   bool may_meet_numpy() const { return info->opaque || is_made_by_region(); }
@@ -178,6 +179,7 @@ class Value : public Counted {
   State state_ = State::ABSENT;
   Policy policy_ = Policy::NONE;
   bool is_claiming_ = false, is_anchor_ = false, is_lent_ = false, is_ahead_ = false, is_on_side_ = false;
+  bool has_lost_its_copy_ = false;
   int32_t uses_ = 0, saves_ = 0, claims_ = 0, refs_ = 0, locks_ = 0, awaited_ = 0;
   // Where its recipe's `outputs` has it.
   size_t slot_ = 0;
@@ -204,6 +206,19 @@ class Workspace {
   virtual Storage take(Value& value) = 0;
   virtual bool wants(const Value& value) const = 0;
   virtual void deliver(Value& value, Storage storage) = 0;
+};
+
+// While one of these is alive on a thread, the program runs beside that thread, and may be drawing random
+// numbers.
+class BesideProgram {
+ public:
+  explicit BesideProgram(bool is_beside) : before_(std::exchange(is_now_, is_beside)) {}
+  ~BesideProgram() { is_now_ = before_; }
+  static bool is_now() { return is_now_; }
+
+ private:
+  static inline thread_local bool is_now_ = false;
+  const bool before_;
 };
 
 // A way to make values again from other values.
@@ -242,6 +257,8 @@ class Recipe : public Counted {
   // Whether a replay leaves alone all the state that threads share.
   virtual bool can_run_on_worker() const { return !is_opaque && !sets_global_random_state(); }
   virtual bool suits_side_stream() const { return false; }
+  // Whether one replay that has matched says little about the next.
+  virtual bool may_change_kernel(const Device&) const { return false; }
   // Whether there is any sense in comparing this output with a replay's.
   virtual bool is_comparable(const Value&) const { return true; }
   // The part of this output that is filled, if that is not all of it.

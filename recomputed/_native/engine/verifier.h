@@ -104,7 +104,8 @@ class Verifier {
     const Ref<Recipe> recipe = value.recipe();
     const bool is_checked = value.info->is_filled && recipe->is_comparable(value) && !is_scrap(value);
     const bool is_exposed = suspects_writes_ || relies_on_opaque_code || value.log->has_left_block;
-    const bool is_lasting = is_checked && (is_exposed || reads_lent_value(value));
+    const bool is_lasting =
+        is_checked && (is_exposed || recipe->may_change_kernel(device_) || reads_lent_value(value));
     has_dropped_unchecked_ |= !is_lasting;
     if (!is_checked) return;
     if (is_lasting || has_doubts || !(recipe->is_region || matched_.count(value.info->visit))) {
@@ -115,6 +116,9 @@ class Verifier {
   }
 
   void after_replay(Value& value, const Storage& storage) {
+    // A value whose reload has failed was never dropped, so nothing says what its sources were.
+    if (!value.proof && suspects_writes_ && value.has_lost_its_copy())
+      throw_python(host_.attr("lost")(value.info->label));
     if (!value.proof) return;
     const Proof& proof = *value.proof;
     Checksum actual(device_, storage, proof.view ? &*proof.view : nullptr);
@@ -223,6 +227,7 @@ class Verifier {
       return input.is(State::ARRIVING) || (input.is_in_tier() && !input.storage());
     };
     if (!chain || chain.any_recipe(&Recipe::is_region) || chain.any_input(is_away)) return;
+    if (BesideProgram::is_now() && chain.any_recipe(&Recipe::sets_global_random_state)) return;
     const Ref<Recipe> last = value.recipe();
     int64_t needed_bytes = chain.room_to_run();
     Values compared;

@@ -1,0 +1,57 @@
+// Finds the regions that add nothing to the recorded ops, so that later steps can run them as plain code.
+//
+// To be able to call a region's function again, Python has to note the state of every module in it, and see
+// every tensor that it saves. That costs more than all the rest of the step's bookkeeping. And it is wasted
+// if each of those tensors has an op's recipe.
+//
+//   step 1   the region is watched. All that it holds has a recipe, so its place in the program is noted
+//   step 2   it runs as plain code. Its handle stands for the tensors that were saved meanwhile
+//   step 9   it holds a tensor with no recipe. That one stays, and from here on every region is watched
+#pragma once
+
+#include "tracker.h"
+
+namespace recomputed {
+
+// The part of a forward that one region covers.
+class RegionSpan : public Counted {
+ public:
+  RegionSpan(Tracker& tracker, Tensors inputs) : lockstep_events_(tracker.lockstep_events) {
+    for (const Tensor& input : inputs) tracker.track(input);
+    first_index_ = tracker.log->info_count;
+    key_ = tracker.next_key(Labels::get().region);
+    is_plain_ = tracker.engine.plain_regions.count(key_);
+  }
+
+  // Python's region, which lives for as long as what is saved in it. Null once the span has ended.
+  py::object keeper;
+
+  bool is_plain() const { return is_plain_; }
+
+  void add_saved(const Ref<Tracked>& tracked) { saved_.push_back(tracked); }
+
+  // In the order in which backward is likely to need them.
+  std::vector<Ref<Value>> absent_values() const {
+    std::vector<Ref<Value>> values;
+    for (auto each = saved_.rbegin(); each != saved_.rend(); ++each)
+      if (const auto& value = (*each)->value; value->is(State::ABSENT) && value->saves())
+        values.push_back(value);
+    return values;
+  }
+
+  void end(Tracker& tracker) {
+    auto& plain = tracker.engine.plain_regions;
+    const bool is_needed =
+        tracker.newest_without_recipe >= first_index_ || tracker.lockstep_events != lockstep_events_;
+    if (is_needed ? is_plain_ : plain.size() > Log::kMostInfos) plain.clear();
+    if (!is_needed) plain.insert(key_);
+  }
+
+ private:
+  const int64_t lockstep_events_;
+  int64_t first_index_;
+  uint64_t key_;
+  bool is_plain_;
+  std::vector<Ref<Tracked>> saved_;
+};
+}  // namespace recomputed
