@@ -147,18 +147,16 @@ def _run_region(
     if not torch.is_grad_enabled():
         with create_recompute_contexts()[0]:
             return function(*args, **kwargs)
-    arguments, tensors, leaves = Arguments.split(args, kwargs)
-    run_watched = functools.partial(_run_watched, function, args, kwargs, options, arguments, tensors, leaves)
     block = recorded_block()
     if block is None or (step := block.step) is None or not _may_run_as_plain_code(options):
-        return run_watched()
-    span = step.native.new_span(tensors)
+        return _run_watched(function, args, kwargs, options)
+    span = step.native.new_span((args, kwargs))
     if span.is_plain:
         region = PlainRegion(step, span)
         with reserve_handle(region):
             result = region.run(functools.partial(function, *args, **kwargs))
     else:
-        result = run_watched()
+        result = _run_watched(function, args, kwargs, options)
     # If the block has moved on to an accelerator, this step has not seen what the region holds.
     if block.step is step:
         step.native.end_span(span)
@@ -178,14 +176,9 @@ def _owner_of(hooks: _compat.Hooks | None) -> object:
 
 
 def _run_watched(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    options: Options,
-    arguments: Arguments,
-    tensors: list[torch.Tensor],
-    leaves: list[Any],
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options
 ) -> Any:
+    arguments, tensors, leaves = Arguments.split(args, kwargs)
     hooks = _compat.saved_tensor_hooks()
     owner = _owner_of(hooks)
     is_ours = isinstance(owner, ThreadHooks | Region | ReplayHooks)

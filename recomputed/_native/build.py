@@ -163,7 +163,7 @@ def _build_once(folder: Path) -> Path:
         _log.warning("recomputed: building its engine for torch %s, once", torch.__version__)
         with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
             try:
-                library = compile_in(Path(scratch), "-O1")
+                library = compile_in(Path(scratch), "-O2")
             except subprocess.CalledProcessError as error:
                 raise _explain(error, folder / "build.log") from error
             library.chmod(library.stat().st_mode & _ONLY_OWNER_WRITES)

@@ -102,10 +102,10 @@ class Host:
         return self._runtime.stats.timing("replay")
 
     @_compat.never_compiled
-    def tell(self, events: list[tuple[Any, int, bool]] | None) -> None:
+    def tell(self, events: list[tuple[Any, int, bool]]) -> None:
         """The lock is free, so the user's code may run."""
         self._runtime.warn_if_tiers_fell_short()
-        for event in events or ():
+        for event in events:
             self.listeners.emit(PrefetchEvent(*event))
 
     # Shortages

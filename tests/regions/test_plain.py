@@ -40,8 +40,13 @@ class Layers(nn.Module):
 
 @contextlib.contextmanager
 def counting_watched_regions():
-    with mock.patch.object(Call, "run_forward", autospec=True, side_effect=Call.run_forward) as forward:
-        yield lambda: forward.call_count
+    def counted(*args):
+        calls.append(None)
+        return run_forward(*args)
+
+    calls, run_forward = [], Call.run_forward
+    with mock.patch.object(Call, "run_forward", counted):
+        yield lambda: len(calls)
 
 
 @pytest.mark.parametrize("tensors", [12, 100])

@@ -208,11 +208,11 @@ def test_a_replay_that_runs_out_of_memory_leaves_no_tensor_unfilled(device):
     def program(model, call):
         call(region, model.layers(torch.randn(128, 64, device=device))).sum().backward()
 
-    def in_region_only(saved):
-        return None if saved.op else CheckpointPolicy.PREFER_RECOMPUTE
+    def all_but_matmuls(saved):
+        return None if "mm" in str(saved.op) else CheckpointPolicy.PREFER_RECOMPUTE
 
     failures = [torch.OutOfMemoryError("once")]
-    assert_as_plain(models.Stack().to(device), program, scheduler_with(policy=in_region_only))
+    assert_as_plain(models.Stack().to(device), program, scheduler_with(policy=all_but_matmuls))
     assert not failures
 
 

@@ -190,7 +190,8 @@ inline void bind_forward(Class<Step>& step) {
       .def("leave_function", under_lock(+[](Step& s, TensorList tensors, std::vector<int64_t> positions,
                                             size_t count) { s.leave_function(tensors, positions, count); }))
       .def("forget_function", &Step::forget_function)
-      .def("new_span", under_lock(+[](Step& s, TensorList inputs) { return make<RegionSpan>(s, inputs); }))
+      .def("new_span",
+           under_lock(+[](Step& s, py::object arguments) { return make<RegionSpan>(s, arguments); }))
       .def("run_span",
            [](Step& s, const Ref<RegionSpan>& span, py::object keeper, const py::function& forward) {
              span->keeper = std::move(keeper);

@@ -102,7 +102,6 @@ class Engine : public Counted {
   void run(const Work& work) {
     locked([&] {
       if (is_interrupted) ledger.host.attr("raise_interrupted")();
-      if (!table.events && is_true(listeners_.attr(NAME(hooks)))) table.events.emplace();
       const Device::Unobserved hidden(device);
       try {
         if (depth_ == 1) run_deferred();
@@ -114,10 +113,9 @@ class Engine : public Counted {
     });
     if (is_working()) return;
     try_deferred();
-    if (table.has_used_tiers || (table.events && !table.events->empty())) {
-      table.has_used_tiers = false;
-      ledger.host.attr(NAME(tell))(std::exchange(table.events, std::nullopt));
-    }
+    if (!table.events.empty() && !is_true(listeners_.attr(NAME(hooks)))) table.events.clear();
+    if (std::exchange(table.has_used_tiers, false) || !table.events.empty())
+      ledger.host.attr(NAME(tell))(std::exchange(table.events, {}));
   }
 
   // For work that only reads, or that repairs.

@@ -84,7 +84,7 @@ struct Info : Counted {
   int64_t expected = -1;
   // The ticks at which backward is likely to want it first and last.
   double due_first = 0, due_last = 0;
-  // For verify.h: its place in the program, and this visit of that place.
+  // For verifier.h: its place in the program, and this visit of that place.
   uint64_t site = 0, visit = 0;
   // Whether its op is known to write every byte of it.
   bool is_filled = true;

@@ -143,7 +143,7 @@ inline void restore(Ledger& ledger, const Ref<Value>& value, bool is_ahead) {
   const ProfilerLabel label("replay", *value->info);
   timing_replay(ledger, [&] { Replay(ledger, chain, is_ahead).run(); });
   ++table.log->replays[is_ahead];
-  if (table.events) table.events->emplace_back("replay", value->nbytes(), is_ahead);
+  table.events.emplace_back("replay", value->nbytes(), is_ahead);
 }
 
 inline void restore_ahead(Ledger& ledger, const Ref<Value>& value) {

@@ -16,8 +16,8 @@ namespace recomputed {
 // The part of a forward that one region covers.
 class RegionSpan : public Counted {
  public:
-  RegionSpan(Tracker& tracker, Tensors inputs) : lockstep_events_(tracker.lockstep_events) {
-    for (const Tensor& input : inputs) tracker.track(input);
+  RegionSpan(Tracker& tracker, py::handle arguments) : lockstep_events_(tracker.lockstep_events) {
+    track_all(tracker, arguments, kDepth);
     first_index_ = tracker.log->info_count;
     key_ = tracker.next_key(Labels::get().region);
     is_plain_ = tracker.engine.plain_regions.count(key_);
@@ -48,6 +48,21 @@ class RegionSpan : public Counted {
   }
 
  private:
+  // An argument that lies deeper is taken for something that the region has made, which errs on the safe
+  // side.
+  static constexpr int kDepth = 4;
+
+  static void track_all(Tracker& tracker, py::handle object, int depth) {
+    PyObject* raw = object.ptr();
+    if (THPVariable_CheckExact(raw)) {
+      if (const Tensor& tensor = THPVariable_Unpack(raw); !is_parameter(tensor)) tracker.track(tensor);
+    } else if (depth && (PyTuple_Check(raw) || PyList_Check(raw))) {
+      for (py::handle each : object) track_all(tracker, each, depth - 1);
+    } else if (depth && PyDict_Check(raw)) {
+      for (auto [key, each] : py::reinterpret_borrow<py::dict>(object)) track_all(tracker, each, depth - 1);
+    }
+  }
+
   const int64_t lockstep_events_;
   int64_t first_index_;
   uint64_t key_;

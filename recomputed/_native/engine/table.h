@@ -30,8 +30,8 @@ class Table {
   py::object transfers;
   // Values that have become candidates for eviction, for the evictor to take.
   std::vector<Ref<Value>> new_candidates;
-  // Finished reloads and replays, while anyone listens: the kind, the bytes, and whether ahead of need.
-  std::optional<std::vector<std::tuple<const char*, int64_t, bool>>> events;
+  // Finished reloads and replays, for the hooks: the kind, the bytes, and whether ahead of need.
+  std::vector<std::tuple<const char*, int64_t, bool>> events;
   // Whether a tier has been asked for anything, and so may have a failure to report.
   bool has_used_tiers = false;
 
@@ -306,7 +306,7 @@ class Table {
     end_transfer(value);
     value->written_by_ = streams.open_fence();
     ++log->reloads[value->is_ahead_];
-    if (events) events->emplace_back("reload", value->nbytes_, value->is_ahead_);
+    events.emplace_back("reload", value->nbytes_, value->is_ahead_);
   }
 
   // Frees what finished work no longer needs, and returns whether there was any. Never waits.
