@@ -45,13 +45,12 @@ class Census:
         """What backward has yet to allocate for good."""
         return sum(seen.gradient_bytes for seen in _each(self._all_weights()) if not seen.had_gradient)
 
-    def weights_with_new_gradients(self) -> list[torch.Tensor]:
-        """Those whose gradient nothing has written since it was made."""
+    def weights_with_gradients(self) -> list[torch.Tensor]:
         weights = [weight for model in list(self.models.values()) for weight in model.parameters()]
         weights += (
             w for optimizer in self.optimizers for group in optimizer.param_groups for w in group["params"]
         )
-        return [w for w in weights if w.is_leaf and w.grad is not None and not _compat.version_of(w.grad)]
+        return [w for w in weights if w.is_leaf and w.grad is not None]
 
     def split(self, peak_bytes: int, activation_bytes: int, away: StateBytes) -> Split:
         """Each part at its largest. They may peak at different times, so the later ones get what is left."""

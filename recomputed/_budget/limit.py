@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -28,7 +29,10 @@ class Limit:
         """The engine reads the figures from `published` (`_native/engine/limits.h`)."""
         self._device, self._budget, self._published = device, budget, published
         self.outlook: Outlook = published.outlook
-        self.monitor = None if budget.total is None else Monitor(device, self.outlook)
+        where = device.torch_device
+        # In Python, torch builds a hundred statistics to give one.
+        read = functools.partial(published.allocated_bytes, where) if where.type == "cuda" else None
+        self.monitor = None if budget.total is None else Monitor(device, self.outlook, read)
         self.activation_bytes = UNLIMITED
         #: What eviction aims for. Under `total` it leaves a margin, which a step may use rather than fail.
         self.aim_bytes = UNLIMITED

@@ -35,8 +35,11 @@ _REMEMBERED_STEPS = 8
 
 
 class Monitor:
-    def __init__(self, device: Device, outlook: Outlook) -> None:
-        self._device = device
+    def __init__(
+        self, device: Device, outlook: Outlook, read_used_bytes: Callable[[], int] | None = None
+    ) -> None:
+        """`read_used_bytes` is a quicker `device.used_bytes`."""
+        self._device, self._read_used_bytes = device, read_used_bytes
         self.movable: MovableState = FixedState()
         self.total_bytes = 0
         self.other_bytes = self.other_at_start = 0
@@ -53,6 +56,9 @@ class Monitor:
         self._forward_growth, self._backward_extra = Lesson(), Lesson()
         self._extra_gradient_bytes = self._held_bytes = self._most_held_bytes = 0
         self._used_bytes = 0
+        #: What the ledger may hold now.
+        self.room_bytes = 0
+        self._whole_room_bytes = self._slack_bytes = self._most_temporary_bytes = 0
 
     def begin_step(
         self,
@@ -86,20 +92,11 @@ class Monitor:
         if self.headroom is not None:
             self.headroom.begin_step(self._free_bytes, last_outlook.largest_bytes, least_bytes)
             self.target_bytes = self.headroom.taken_from(self.target_bytes)
+        self._work_out_room()
 
     @property
     def _free_bytes(self) -> int:
         return max(0, self.total_bytes - self.other_at_start)
-
-    @property
-    def room_bytes(self) -> int:
-        """What the ledger may hold now."""
-        room_bytes = self._whole_room_bytes
-        return room_bytes if self.headroom is None else self.headroom.taken_from(room_bytes)
-
-    @property
-    def _whole_room_bytes(self) -> int:
-        return self.total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
 
     @property
     def margin_bytes(self) -> int:
@@ -110,17 +107,18 @@ class Monitor:
     def aim_bytes(self) -> int:
         return self.room_bytes if self._outlook.in_backward else min(self.room_bytes, self.target_bytes)
 
-    @property
-    def _most_temporary_bytes(self) -> int:
+    def _work_out_room(self) -> None:
+        total_bytes, free_bytes = self.total_bytes, self._free_bytes
         if self._device.enforces_cap:
-            return int(min(self.total_bytes * _TOTAL_SHARE, self._free_bytes * _FREE_SHARE))
-        return self._free_bytes // 2
-
-    @property
-    def _slack_bytes(self) -> int:
+            self._most_temporary_bytes = int(min(total_bytes * _TOTAL_SHARE, free_bytes * _FREE_SHARE))
+        else:
+            self._most_temporary_bytes = free_bytes // 2
         count = _TEMPORARIES + (not self._outlook.in_backward)
         temporary_bytes = min(count * self._largest_bytes, self._most_temporary_bytes)
-        return temporary_bytes + min(self.total_bytes // 100, self._free_bytes // 2)
+        self._slack_bytes = temporary_bytes + min(total_bytes // 100, free_bytes // 2)
+        room_bytes = total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
+        self._whole_room_bytes = room_bytes
+        self.room_bytes = room_bytes if self.headroom is None else self.headroom.taken_from(room_bytes)
 
     def look(self, held_bytes: int, tick: int) -> None:
         outlook = self._outlook
@@ -141,7 +139,7 @@ class Monitor:
         if not self._device.is_accelerator:
             spare_bytes = self.total_bytes - self._used_bytes
             return max(_LOOK_EVERY_SECONDS, spare_bytes / _HOST_GROWTH_BOUND), sys.maxsize
-        # A look takes as long as ten ops there. But the margin may have room for only one of these gradients.
+        # A look takes as long as several launches there. But the margin may have room for only one of these gradients.
         is_large = _TEMPORARIES * self._gradient_bytes > self._most_temporary_bytes
         return math.inf, 0 if is_large else self._slack_bytes
 
@@ -188,9 +186,10 @@ class Monitor:
             self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
 
     def _measure(self, held_bytes: int) -> None:
-        used_bytes = self._used_bytes = self._device.used_bytes()
+        used_bytes = self._used_bytes = (self._read_used_bytes or self._device.used_bytes)()
         self._held_bytes = held_bytes
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
         self.other_bytes = max(0, used_bytes - held_bytes - self.movable.spare_bytes)
+        self._work_out_room()
         self.movable.note_usage(used_bytes + self.margin_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +17,9 @@ def pack(
     device: Accelerator, weights: Iterable[torch.Tensor], own: Iterable[torch.UntypedStorage] = ()
 ) -> None:
     """Move the gradients of these weights, and the scheduler's `own` storages."""
+    if _has_cuda_graph():
+        # One may have captured the optimizer's step, and with it the address of a gradient that is used again.
+        weights = [weight for weight in weights if not _compat.version_of(weight.grad)]
     storages = {weight: _movable_gradient(weight, device.torch_device) for weight in weights}
     sizes = {weight: storage.nbytes() for weight, storage in storages.items() if storage is not None}
     try:
@@ -25,6 +29,12 @@ def pack(
             if storage is not None and storage.nbytes() < sizes[weight]:
                 # The error is on its way. A kernel that read this one would crash.
                 weight.grad = None
+
+
+def _has_cuda_graph() -> bool:
+    """The collector does not list what `gc.freeze` has put aside."""
+    has_captured = torch.cuda.graph.default_capture_stream is not None
+    return has_captured or any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
 
 def _movable_gradient(weight: torch.Tensor, device: torch.device) -> torch.UntypedStorage | None:

@@ -13,16 +13,23 @@ from recomputed._memory.stats import Stats, profiler_label
 from recomputed._memory.streams import Streams
 from recomputed._plan.trace import Link
 
-#: The host time that a round trip costs, whatever its size.
-_TRANSFER_SECONDS = 5e-4
+# What a round trip adds to a step, whatever its size. That is host time, most of which an accelerator's
+# kernels hide, as they hide their own launches.
+_TRIP_SECONDS, _ACCELERATOR_TRIP_SECONDS = 5e-4, 1e-4
 # On a CPU each wake-up of the transfer thread takes a core from the kernels, so transfers go in batches.
 _BATCH_SECONDS, _BATCH_SHARE = 0.01, 1 / 3
+
+
+def _trip_seconds(store: Store) -> float:
+    return _ACCELERATOR_TRIP_SECONDS if store.device.is_accelerator else _TRIP_SECONDS
 
 
 def link_of(store: Store) -> Link | None:
     if not store.capacity_bytes:
         return None
-    return Link(store.bytes_per_second, store.capacity_bytes, store.busy_seconds_per_byte, _TRANSFER_SECONDS)
+    return Link(
+        store.bytes_per_second, store.capacity_bytes, store.busy_seconds_per_byte, _trip_seconds(store)
+    )
 
 
 class Transfers:
@@ -61,14 +68,14 @@ class Transfers:
         return has_room
 
     def wire_price(self, nbytes: int) -> float:
-        return 1 / self._store.bytes_per_second + _TRANSFER_SECONDS / max(nbytes, 1)
+        return 1 / self._store.bytes_per_second + _trip_seconds(self._store) / max(nbytes, 1)
 
     def price(self, nbytes: int, is_in_tier: bool, is_hidden: bool) -> float:
         """`is_hidden` is for a transfer that nothing waits for."""
         if not (is_in_tier or self.can_take(nbytes)):
             return math.inf
         store = self._store
-        seconds = _TRANSFER_SECONDS + (0 if is_in_tier else store.seconds_to_prepare(nbytes))
+        seconds = _trip_seconds(store) + (0 if is_in_tier else store.seconds_to_prepare(nbytes))
         return (store.busy_seconds_per_byte if is_hidden else 1 / store.bytes_per_second) + seconds / max(
             nbytes, 1
         )

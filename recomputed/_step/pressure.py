@@ -94,8 +94,8 @@ def _compact(runtime: Runtime) -> bool:
         return False
     engine.finish_checks()  # What they keep may be all that is left in the side stream's pool.
     node = _compat.running_node()
-    # A forward that fails must leave earlier gradients whole. And a CUDA graph may know where an old one is.
-    weights = () if node is None else runtime.limit.census.weights_with_new_gradients()
+    # A forward that fails must leave earlier gradients whole.
+    weights = () if node is None else runtime.limit.census.weights_with_gradients()
     # Only code from outside torch keeps the address of a saved tensor from one op to the next.
     may_be_in_use = node is not None and not _compat.is_custom_node(node)
     engine.move_held(may_be_in_use, functools.partial(pack, device, weights))

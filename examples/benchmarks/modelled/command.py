@@ -105,8 +105,6 @@ def _measure(name: str, rounds: int, tiny: bool) -> dict[str, Result | None]:
         checkpointed = run("checkpoint, every block", Checkpointed())
         assert checkpointed is not None
         run("the same memory", Scheduled({"total": checkpointed.reserved_bytes}))
-        if name == "vit":
-            run("a tenth more", Scheduled({"total": checkpointed.reserved_bytes * 11 // 10}))
         if name == "llama":
             run('total="90%"', Scheduled({"total": "90%"}))
             run(

@@ -34,10 +34,12 @@ CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
 LINK_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 1e12
 PAGEABLE_BYTES_PER_SECOND = 10e9
 PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
-# The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics.
-LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 40e-6, 1e-4
+# The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics from C++.
+LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 2e-6, 1e-4
 QUEUE_LENGTH, MATMUL_PASSES = 1024, 16
 _CALIBRATION_STEPS = 21
+# The scheduler would take the storage's own method for the program's, and then check every replay.
+_address = torch._C.StorageBase.data_ptr
 
 
 class ModelledH100(StandIn):
@@ -135,9 +137,7 @@ class ModelledH100(StandIn):
         """What a kernel takes to reach pinned memory. A matmul reads it once for each tile of its result."""
         if not (self._slabs and traits_of(op).touches_arguments):
             return 0.0
-        nbytes = sum(
-            kernels.touched_bytes(t) for t in inputs if t.untyped_storage().data_ptr() in self._slabs
-        )
+        nbytes = sum(kernels.touched_bytes(t) for t in inputs if _address(t.untyped_storage()) in self._slabs)
         return nbytes * (MATMUL_PASSES if "mm" in traits_of(op).name else 1) / LINK_BYTES_PER_SECOND
 
     @contextlib.contextmanager
@@ -214,7 +214,7 @@ class ModelledH100(StandIn):
             storages = collections.defaultdict(list)
             for reference, block in list(self._blocks.items()):
                 if (storage := reference()) is not None:
-                    storages[block.address[0]].append((storage.data_ptr(), block.nbytes))
+                    storages[block.address[0]].append((_address(storage), block.nbytes))
             return [
                 Segment(self.allocator.segment_bytes[number], sum(n for _, n in each), [a for a, _ in each])
                 for number, each in storages.items()
@@ -257,17 +257,17 @@ class ModelledH100(StandIn):
             self.host.spend(nbytes / PIN_BYTES_PER_SECOND)
             self.pinned_bytes += nbytes
             slab = torch.UntypedStorage(nbytes)
-            self._slabs.add(slab.data_ptr())
+            self._slabs.add(_address(slab))
             return slab
 
     def unpin(self, slab: torch.UntypedStorage) -> None:
         with self.host:
             self.host.spend(slab.nbytes() / PIN_BYTES_PER_SECOND / 2)
             self.pinned_bytes -= slab.nbytes()
-            self._slabs.remove(slab.data_ptr())
+            self._slabs.remove(_address(slab))
 
     def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-        return storage_at(slab.data_ptr(), self.torch_device, nbytes)
+        return storage_at(_address(slab), self.torch_device, nbytes)
 
     def swap(
         self, exchange: Callable[..., None], one: torch.UntypedStorage, other: torch.UntypedStorage
@@ -285,7 +285,7 @@ class ModelledH100(StandIn):
         with self.host:
             self.host.spend(3 * LAUNCH_SECONDS)
             lane, seconds = (
-                target.data_ptr() in self._slabs,
+                _address(target) in self._slabs,
                 kernels.LEAST_SECONDS + nbytes / LINK_BYTES_PER_SECOND,
             )
             self._link_free_at[lane] = self.current_stream().run(seconds, self._link_free_at[lane])

@@ -1,6 +1,8 @@
 // The engine as Python sees it.
 #pragma once
 
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include "intercept.h"
 
 namespace recomputed {
@@ -82,6 +84,12 @@ inline void bind_figures(py::module_& module) {
              limits.aimed_bytes = aim, limits.ceiling_bytes = ceiling, limits.known_fit_bytes = known_fit;
              limits.room_bytes = room, limits.is_shared_with_state = is_shared;
            })
+      .def_static("allocated_bytes",
+                  [](c10::Device device) {
+                    const auto statistics =
+                        c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+                    return statistics.allocated_bytes[0].current;
+                  })
       .def("note_look", &Limits::note_look);
   Class<Expectations>(module, "Expectations").def(py::init([](const std::vector<Expectations::Row>& rows) {
     return make<Expectations>(rows);

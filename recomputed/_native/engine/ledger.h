@@ -84,7 +84,7 @@ class Ledger {
   // Takes in all that has happened since the last look.
   void look() {
     table.streams.note_current("opaque code has run on a stream that no op has");
-    table.reap();
+    if (table.is_poll_due()) table.reap();
     limits->is_stale = true;
     measure_if_due();
     if (const size_t count = table.shared().size()) {

@@ -115,6 +115,7 @@ class Queue : public Counted {
   void walk(size_t depth, py::object& batch) {
     const size_t start = cursor_, end = depth ? std::min(start + depth, entries_.size()) : entries_.size();
     int64_t level = 0, peak = 0;
+    bool may_poll = ledger_.table.device.is_accelerator && (!depth || ++walks_ % 4 == 0);
     // If all that is in sight fits, more will come into sight a few at a time.
     rest_until_ = start + (ledger_.batch_bytes ? depth / 4 : 0);
     room_wanted_ = Limits::kUnlimited;
@@ -125,8 +126,8 @@ class Queue : public Counted {
       if (kind == DONE) {
         level -= depth ? nbytes : 0;
       } else if (value->is(State::ARRIVING)) {
-        // An accelerator's reload from disk has a second stage, which this starts.
-        if (ledger_.table.device.is_accelerator) value->transfer().attr(NAME(done))();
+        // An accelerator's reloads from disk have a second stage. Asking one starts that for all.
+        if (std::exchange(may_poll, false)) value->transfer().attr(NAME(done))();
       } else if (value->is_dropped()) {
         peak = std::max(peak, level + nbytes);
         level += kind == NEED ? nbytes : 0;
@@ -182,7 +183,7 @@ class Queue : public Counted {
   // Of the saved values.
   ska::flat_hash_map<Value*, Use> uses_;
   std::vector<Entry> entries_;
-  size_t cursor_ = 0, rest_until_ = 0;
+  size_t cursor_ = 0, rest_until_ = 0, walks_ = 0;
   int64_t room_wanted_ = Limits::kUnlimited;
 };
 }  // namespace recomputed

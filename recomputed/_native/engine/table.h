@@ -309,6 +309,10 @@ class Table {
     events.emplace_back("reload", value->nbytes_, value->is_ahead_);
   }
 
+  // Asking whether a copy has ended takes as long as a launch. An accelerator's host runs so far ahead that
+  // the answer is seldom yes, so it asks at every eighth chance.
+  bool is_poll_due() { return !device.is_accelerator || ++chances_to_poll_ % 8 == 0; }
+
   // Frees what finished work no longer needs, and returns whether there was any. Never waits.
   bool reap() {
     const int64_t before = used_bytes_;
@@ -457,6 +461,7 @@ class Table {
   }
 
   int64_t used_bytes_ = 0, leaving_bytes_ = 0, arriving_bytes_ = 0, side_bytes_ = 0;
+  uint64_t chances_to_poll_ = 0;
   ValueList shared_, held_, leaving_, arriving_, in_tier_, claimed_weights_;
   // Storages that nothing wants, each with the fence up to which the side stream may be reading it.
   std::deque<std::pair<int64_t, Storage>> held_back_;
