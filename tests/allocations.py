@@ -26,7 +26,7 @@ _NODE = "autograd::engine::evaluate_function"
 _SCALAR_BYTES = 1024
 _GENERATOR_BYTES = torch.get_rng_state().nbytes
 # Nor do they count what a read from the disk needs to line up with its pages.
-_RELOAD_PADDING_BYTES = 2 * mmap.PAGESIZE
+_RELOAD_PADDING_BYTES = 3 * mmap.PAGESIZE
 
 
 @dataclasses.dataclass

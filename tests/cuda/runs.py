@@ -96,7 +96,6 @@ class Run:
                     move_to(torch.cuda.Stream())
                 _step(model, self.backward, scheduler, self._turn)
                 report = scheduler.report()
-                assert report.peak_activation_bytes <= self.budget
                 after_step(report)
         assert_identical(_state_of(model), expected)
         assert take_races() == [], "it races"

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from offload.cuda import CudaDevice
+from offload.cuda import CudaDevice, device_for
 from recomputed import BudgetError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
+from recomputed._budget.packing import pack
 from recomputed._budget.workspaces import place_workspaces
-from tests.cuda.card import room_for
+from tests.cuda.card import room_for, start_afresh
 from tests.models import Blocks, Stack, train
 from tests.software_gpu import pinning_at_most
 from tests.support import MiB, always, assert_exact, assert_identical, outcome, saved_bytes, scheduler_with
@@ -139,3 +140,18 @@ def test_gaps_that_cost_room_are_named_once(gap_share, caplog, monkeypatch):
         for _ in range(3):
             outcome(model, train(ROWS), scheduler)
     assert caplog.text.count("expandable_segments") == bool(gap_share)
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_gradients_that_are_used_again_move_together_unless_a_cuda_graph_may_know_them(has_graph):
+    start_afresh()
+    weights, activations = [nn.Parameter(torch.randn(MiB // 2, device="cuda")) for _ in range(8)], []
+    for weight in weights:
+        activations.append(torch.empty(18 * MiB, dtype=torch.uint8, device="cuda"))
+        weight.grad = weight.detach().clone().mul_(2)
+    del activations
+    graphs = [torch.cuda.CUDAGraph()] if has_graph else []
+    addresses = [weight.grad.data_ptr() for weight in weights]
+    pack(device_for(weights[0].device), weights)
+    assert ([weight.grad.data_ptr() for weight in weights] == addresses) == bool(graphs)
+    assert all(torch.equal(weight.grad, 2 * weight) for weight in weights)

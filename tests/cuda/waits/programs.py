@@ -126,10 +126,12 @@ def suspected_after_an_update(p):
     with p.scheduler:
         p.update()
         loss = (p.weight + 1).sin().sum() + p.pack_something()
-        with torch.cuda.stream(p.second):
-            torch.ones(1, device="cuda")
-            if p.step:
+        if p.step:
+            with torch.cuda.stream(p.second):
+                torch.ones(1, device="cuda")
                 p.weight.data_ptr()
+        else:
+            loss.backward()  # A graph that outlived its block would bring suspicion too early.
     del loss
 
 
