@@ -31,6 +31,8 @@ _HOST_GROWTH_BOUND = 1e12
 # only up to these shares of `total` and of the free room, or one huge tensor would count three times.
 _TEMPORARIES = 2
 _TOTAL_SHARE, _FREE_SHARE = 1 / 20, 1 / 8
+#: So much of `total` is left for what is no tensor, such as the graph's nodes.
+SPARE_SHARE = 1 / 100
 _REMEMBERED_STEPS = 8
 
 
@@ -115,7 +117,7 @@ class Monitor:
             self._most_temporary_bytes = free_bytes // 2
         count = _TEMPORARIES + (not self._outlook.in_backward)
         temporary_bytes = min(count * self._largest_bytes, self._most_temporary_bytes)
-        self._slack_bytes = temporary_bytes + min(total_bytes // 100, free_bytes // 2)
+        self._slack_bytes = temporary_bytes + min(int(total_bytes * SPARE_SHARE), free_bytes // 2)
         room_bytes = total_bytes - self.other_bytes - self._gradient_bytes - self._slack_bytes
         self._whole_room_bytes = room_bytes
         self.room_bytes = room_bytes if self.headroom is None else self.headroom.taken_from(room_bytes)

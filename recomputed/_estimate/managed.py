@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from recomputed._budget.monitor import SPARE_SHARE
 from recomputed._estimate.result import ManagedCost
 from recomputed._state import optimizers
 from recomputed._state.inventory import Inventory, Managed, bytes_of
@@ -44,7 +45,7 @@ def managed_costs(
     for away_bytes in dict.fromkeys(itertools.accumulate(sizes, initial=0)):
         here_bytes = sum(sizes) - away_bytes
         away = sizes.beyond(here_bytes)
-        total_bytes = rest_bytes + here_bytes + int(_MARGIN_RATIO * working_bytes)
+        total_bytes = int((rest_bytes + here_bytes + _MARGIN_RATIO * working_bytes) / (1 - SPARE_SHARE))
         written_bytes = away.optimizer + away.gradients + min(away.weights, trained_bytes)
         costs.append(ManagedCost(total_bytes, *away, written_bytes))
     return tuple(costs)

@@ -1,6 +1,8 @@
 """A step that differs from the planned one is exact, stays in its budget, and leaves nothing behind."""
 
 import contextlib
+import itertools
+import weakref
 
 import pytest
 import torch
@@ -15,7 +17,9 @@ from tests.support import (
     assert_exact,
     assert_identical,
     offloading,
+    on_a_thread,
     outcome,
+    recomputing,
     saved_bytes,
     scheduler_with,
 )
@@ -160,3 +164,56 @@ def test_when_the_program_lets_go_of_a_slices_base_after_the_block(ops_after):
     layer, x = torch.nn.Linear(8, 1024), torch.randn(64, 8)
     with contextlib.closing(offloading()) as scheduler:
         assert_identical(gradient(scheduler), gradient(contextlib.nullcontext()))
+
+
+@pytest.mark.usefixtures("first_drops_unchecked")
+def test_when_another_thread_writes_a_kept_tensor_that_a_dropped_one_was_made_from():
+    def step(model):
+        source = model.layers[0][0](torch.randn(128, 64))
+        unused, loss = source.sin(), (source * 2).sin().sum()
+        on_a_thread(source.detach().mul_, 3)
+        del source
+        (loss + model(128)).backward()
+        del unused
+
+    def all_but_matmuls(saved):
+        return CheckpointPolicy.MUST_SAVE if "mm" in str(saved.op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    assert_exact(Stack(), step, scheduler_with(policy=all_but_matmuls), steps=2)
+
+
+def test_when_backward_needs_what_is_away_while_another_graph_fills_the_budget():
+    def step(model):
+        for module in model.layers.modules():
+            module.register_forward_hook(lambda *call: made.add(call[2].untyped_storage()))
+        first, second = model(2048), model(2048)
+        first.backward()
+        second.backward()
+
+    def first_half_away(saved):
+        return CheckpointPolicy.PREFER_CPU_OFFLOAD if next(saves) < 16 else CheckpointPolicy.PREFER_SAVE
+
+    def count_what_is_alive(reload):
+        levels.append(reload.nbytes + sum(storage.nbytes() for storage in made))
+
+    model, saves, made, levels = Stack(), itertools.count(), weakref.WeakSet(), []
+    limit_bytes = saved_bytes(model, train(2048)) // 2
+    with contextlib.closing(scheduler_with(limit_bytes, disk="1GiB", policy=first_half_away)) as scheduler:
+        scheduler.register_prefetch_hook(count_what_is_alive)
+        assert assert_exact(model, step, scheduler).reloads_on_demand
+    assert limit_bytes // 2 < max(levels) <= limit_bytes
+
+
+def test_when_a_hook_updates_a_weight_that_a_replay_has_yet_to_read(device):
+    def step(model):
+        def update(gradient):
+            model.layers[3][0].bias.detach().add_(1)
+
+        loss = model(128)
+        loss.register_hook(update)
+        loss.backward()
+
+    model, scheduler = Stack().to(device), recomputing()
+    assert_exact(model, train(128), scheduler, SETTLING_STEPS)
+    with pytest.raises(CheckpointError, match="a parameter of shape .* has been modified in place"):
+        outcome(model, step, scheduler)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.hazards.ways import DEPTH, Model, N
-from tests.support import assert_identical
+from tests.support import assert_exact, assert_identical, recomputing
 
 
 def with_module(make):
@@ -379,3 +379,11 @@ def test_the_first_backward_runs_in_inference_mode(way):
             loss.backward()
 
     way.check(lambda model, x: F.dropout(x).relu_(), backward)
+
+
+@pytest.mark.usefixtures("first_drops_unchecked")
+def test_a_kernel_that_makes_a_workspace_only_for_backward_makes_it_in_a_replay():
+    """oneDNN's LSTM goes by grad mode."""
+    model, x = torch.nn.LSTM(16, 16), torch.randn(8, 4, 16)
+    report = assert_exact(model, lambda model: model(x)[0].sin().sum().backward(), recomputing(), steps=2)
+    assert report.recomputed_bytes > report.kept_bytes
