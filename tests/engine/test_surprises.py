@@ -217,3 +217,15 @@ def test_when_a_hook_updates_a_weight_that_a_replay_has_yet_to_read(device):
     assert_exact(model, train(128), scheduler, SETTLING_STEPS)
     with pytest.raises(CheckpointError, match="a parameter of shape .* has been modified in place"):
         outcome(model, step, scheduler)
+
+
+def test_when_numpy_writes_a_weight_for_the_first_time_after_steps_without_checksums():
+    model, scheduler = Stack(), recomputing()
+    for _ in range(SETTLING_STEPS):
+        with scheduler:
+            model(16).backward()
+    with pytest.raises(CheckpointError, match="with no new version"), scheduler:
+        loss = model(16)
+        model(16)  # Now all of the first graph has been dropped.
+        model.layers[3][0].bias.detach().numpy()[:] += 1
+        loss.backward()

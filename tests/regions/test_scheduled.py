@@ -9,7 +9,6 @@ import torch.distributed
 from recomputed import (
     BudgetError,
     CheckpointError,
-    CheckpointPolicy,
     checkpoint,
     clear_recompute_session,
     is_recomputing,
@@ -196,23 +195,23 @@ def test_a_region_with_a_collective_always_replays(writes_input):
         torch.distributed.destroy_process_group()
 
 
-def test_a_replay_that_runs_out_of_memory_leaves_no_tensor_unfilled(device):
+def test_a_replay_that_fails_half_way_leaves_no_tensor_unfilled(device):
     def region(x):
         factor = OpaqueSine.apply(x).detach()
         y = x * factor
         if is_recomputing() and failures:
             raise failures.pop()
-        factor.data.fill_(2)  # As RReLU fills its noise, after it has been saved.
+        factor.data.add_(2)  # As RReLU fills its noise, after it has been saved.
         return OpaqueSine.apply(y)
 
     def program(model, call):
-        call(region, model.layers(torch.randn(128, 64, device=device))).sum().backward()
+        loss = call(region, model.layers(torch.randn(128, 64, device=device))).sum()
+        with contextlib.suppress(ValueError):
+            torch.autograd.grad(loss, model.layers[0][0].weight, retain_graph=True)
+        loss.backward()
 
-    def all_but_matmuls(saved):
-        return None if "mm" in str(saved.op) else CheckpointPolicy.PREFER_RECOMPUTE
-
-    failures = [torch.OutOfMemoryError("once")]
-    assert_as_plain(models.Stack().to(device), program, scheduler_with(policy=all_but_matmuls))
+    failures = [ValueError("once")]
+    assert_as_plain(models.Stack().to(device), program, recomputing())
     assert not failures
 
 
