@@ -9,8 +9,8 @@ import torch
 # To word its `OutOfMemoryError`, torch's allocator asks NVML which processes use the card. Where NVML
 # refuses, as on a MIG slice, torch 2.11 fails an assertion instead. That file asks NVML for nothing else.
 _NVML_ASSERTION = re.compile(r'NVML_SUCCESS == .* INTERNAL ASSERT FAILED at "[^"]*CUDACachingAllocator\.cpp"')
-# A convolution swallows the error for each algorithm whose workspace does not fit, and says this at the end. It
-# says the same of shapes that cuDNN does not support.
+# A convolution swallows the error for each algorithm whose workspace does not fit, and then says this.
+# It says the same of shapes that cuDNN does not support.
 _NO_CUDNN_ENGINE = re.compile("(GET|FIND) was unable to find an engine")
 
 

@@ -1,6 +1,6 @@
 """Does the host's time for each op grow with the graph? The tiny workload, at up to 100,000 ops.
 
-It runs on one thread. The scheduler has half of the saved bytes. Its cost is the time beyond the plain step's.
+It runs on one thread. The scheduler has half of the saved bytes. Its cost is the time that it adds.
 """
 
 from __future__ import annotations

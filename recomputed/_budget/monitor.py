@@ -141,7 +141,7 @@ class Monitor:
         if not self._device.is_accelerator:
             spare_bytes = self.total_bytes - self._used_bytes
             return max(_LOOK_EVERY_SECONDS, spare_bytes / _HOST_GROWTH_BOUND), sys.maxsize
-        # A look takes as long as several launches there. But the margin may have room for only one of these gradients.
+        # A look costs several launches there. But the margin may have room for only one of these gradients.
         is_large = _TEMPORARIES * self._gradient_bytes > self._most_temporary_bytes
         return math.inf, 0 if is_large else self._slack_bytes
 

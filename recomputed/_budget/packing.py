@@ -18,8 +18,8 @@ def pack(
 ) -> None:
     """Move the gradients of these weights, and the scheduler's `own` storages."""
     if _has_cuda_graph():
-        # One may have captured the optimizer's step, and with it the address of a gradient that is used again.
-        weights = [weight for weight in weights if not _compat.version_of(weight.grad)]
+        # One may have captured the optimizer's step, and with it the address of an old gradient.
+        weights = [w for w in weights if w.grad is not None and not _compat.version_of(w.grad)]
     storages = {weight: _movable_gradient(weight, device.torch_device) for weight in weights}
     sizes = {weight: storage.nbytes() for weight, storage in storages.items() if storage is not None}
     try:

@@ -26,8 +26,8 @@ _MANAGED = (
     "torch.load with mmap=True."
 )
 _INSIDE = (
-    "The scheduler could not see that allocation coming, as happens with memory that is not a tensor's, and in "
-    "a backward after the block. Raise total to {peak}, or shrink the batch."
+    "The scheduler could not see that allocation coming, as happens with memory that is not a tensor's, "
+    "and in a backward after the block. Raise total to {peak}, or shrink the batch."
 )
 
 

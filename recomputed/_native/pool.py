@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -68,8 +68,8 @@ _pooled = functools.cache(PooledCpu)
 
 
 def mapper() -> Mapper:
-    """What puts a file behind the CPU's memory. See `mapper.h`. Off Linux there is none, and nothing moves."""
-    return build.load().Mapper.instance() if sys.platform == "linux" else None  # type: ignore[no-any-return]
+    """What puts a file behind the CPU's memory. See `mapper.h`. Off Linux there is none."""
+    return cast("Mapper", build.load().Mapper.instance() if sys.platform == "linux" else None)
 
 
 def asking(make_room: MakeRoom) -> contextlib.AbstractContextManager[None]:

@@ -82,8 +82,8 @@ _CALLED_BY = {
     "_cdist_forward": torch.ops.aten.cdist.default,
     "_euclidean_dist": torch.ops.aten.cdist.default,
 }
-# Attention is tagged as random with or without dropout, and BatchNorm writes only in training. On a CPU only an
-# accumulating `index_put` adds up in a changing order, and among convolutions only a transposed one.
+# Attention is tagged as random with or without dropout, and BatchNorm writes only in training. On a CPU only
+# an accumulating `index_put` adds up in a changing order, and among convolutions only a transposed one.
 _SWITCHES = ("dropout_p", "training", "accumulate", "transposed")
 _COLLECTIVE_NAMESPACES = {
     "c10d",

@@ -215,7 +215,7 @@ def test_when_a_hook_updates_a_weight_that_a_replay_has_yet_to_read(device):
 
     model, scheduler = Stack().to(device), recomputing()
     assert_exact(model, train(128), scheduler, SETTLING_STEPS)
-    with pytest.raises(CheckpointError, match="a parameter of shape .* has been modified in place"):
+    with pytest.raises(CheckpointError, match=r"a parameter of shape .* has been modified in place"):
         outcome(model, step, scheduler)
 
 

@@ -280,12 +280,13 @@ def test_a_value_whose_read_fails_is_not_rebuilt_from_a_weight_that_was_written_
         contextlib.closing(offloading()) as scheduler,
         instant_disk(),
         warnings.catch_warnings(action="ignore"),
+        pytest.raises(OffloadError, match="could not be read back"),
+        scheduler,
     ):
-        with pytest.raises(OffloadError, match="could not be read back"), scheduler:
-            loss = model(128)
-            model.layers[0][0].bias.detach().numpy()[:] += 1
-            with failing("read"):
-                loss.backward()
+        loss = model(128)
+        model.layers[0][0].bias.detach().numpy()[:] += 1
+        with failing("read"):
+            loss.backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -34,7 +34,7 @@ CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
 LINK_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 1e12
 PAGEABLE_BYTES_PER_SECOND = 10e9
 PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
-# The host's time in the driver, in a launch through Triton, and in reading the allocator's statistics from C++.
+# The host's time in the driver, in a launch through Triton, and in reading allocated bytes from C++.
 LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 2e-6, 1e-4
 QUEUE_LENGTH, MATMUL_PASSES = 1024, 16
 _CALIBRATION_STEPS = 21
