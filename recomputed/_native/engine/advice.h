@@ -131,7 +131,7 @@ class Advice : public Counted {
     return actions_;
   }
 
-  const py::object python_;
+  const py::object python_{};
   const Ref<Expectations> expectations_;
   const bool has_costs_ = false, is_timing_ = false;
   std::string actions_;

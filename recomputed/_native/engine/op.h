@@ -98,7 +98,9 @@ class Settings {
 
   // The precisions take longest to look at, and a light op has no use for them.
   const py::object& read(bool is_light = false) {
-    if (have_flags_changed() | (!is_light && have_precisions_changed())) values_ = python.attr("read")();
+    // Both take note of what they find, so neither may be skipped.
+    const bool of_flags = have_flags_changed(), of_precisions = !is_light && have_precisions_changed();
+    if (of_flags || of_precisions) values_ = python.attr("read")();
     return values_;
   }
 
