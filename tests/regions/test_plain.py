@@ -20,7 +20,7 @@ from recomputed import (
 from recomputed._checkpoint.call import Call
 from tests.regions.programs import TENSOR_BYTES, WIDTH, OpaqueSine, Tower, assert_as_plain, batch, train
 from tests.scheduler.leftovers import assert_clean
-from tests.support import recomputing, scheduler_with
+from tests.support import assert_identical, recomputing, scheduler_with
 
 
 class Layers(nn.Module):
@@ -119,3 +119,26 @@ def test_its_resources_last_as_long_as_its_graph(device):
             loss.backward()
         gc.collect()
         assert not any(resource() for resource in resources)
+
+
+def test_a_function_that_overwrites_what_it_saved_gets_it_afresh_in_a_second_backward(device):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0].data.cos_() * grad
+
+    def gradients(block):
+        torch.manual_seed(0)
+        with block:
+            loss = model(checkpoint, Sine.apply)
+            return [torch.autograd.grad(loss, model.blocks[0][0].weight, retain_graph=True) for _ in range(2)]
+
+    model, scheduler = Layers().to(device), scheduler_with()
+    expected = gradients(contextlib.nullcontext())
+    for _ in range(3):
+        assert_identical(gradients(scheduler), expected)

@@ -28,7 +28,10 @@ class RegionSpan : public Counted {
 
   bool is_plain() const { return is_plain_; }
 
-  void add_saved(const Ref<Tracked>& tracked) { saved_.push_back(tracked); }
+  void add_saved(const Ref<Tracked>& tracked) {
+    tracked->value->info->is_in_region = true;
+    saved_.push_back(tracked);
+  }
 
   // In the order in which backward is likely to need them.
   std::vector<Ref<Value>> absent_values() const {
