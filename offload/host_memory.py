@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import sys
 
 import psutil
 
@@ -14,8 +13,6 @@ from offload.ranks import local_ranks
 
 # By process id: in a forked child, the inherited descriptor still describes the parent.
 _statm: dict[int, int] = {}
-# What `getrusage` said when the mark was last read, if that was this process's own, and the mark.
-_own_mark = [0, 0]
 
 
 def resident_bytes() -> int:
@@ -30,18 +27,10 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
-    """The kernel's high-water mark, or 0 off Linux."""
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    # This takes a hundredth of the file's time. But it has the parent's mark, for as long as that is higher.
-    quick_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if quick_bytes != _own_mark[0]:
-        with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as status:
-            nbytes = int(status.read(4096).partition(b"VmHWM:")[2].split(maxsplit=1)[0]) * 1024
-            _own_mark[:] = quick_bytes * (nbytes >= quick_bytes), nbytes
-    return _own_mark[1]
+    """The kernel's high-water mark, or 0 off Linux. `getrusage` has the parent's, if that was higher."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as status:
+        return int(status.read(4096).partition(b"VmHWM:")[2].split(maxsplit=1)[0]) * 1024
+    return 0
 
 
 def available_host_bytes() -> int:
