@@ -129,7 +129,7 @@ def _around_call(
 ) -> Any:
     block, hooks = recorded_block(), _compat.saved_tensor_hooks()
     step = block.step if block is not None and block is owner() else None
-    is_ours = hooks is not None and isinstance(getattr(hooks[0], "__self__", None), ThreadHooks)
+    is_ours = isinstance(_compat.owner_of(hooks), ThreadHooks)
     if (
         step is None
         or not (is_ours and torch.is_grad_enabled())

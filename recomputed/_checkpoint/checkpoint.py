@@ -165,14 +165,10 @@ def _run_region(
 
 def _may_run_as_plain_code(options: Options) -> bool:
     # Ranks might differ in what they have found out about a region, and then in their collectives.
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _compat.is_distributed():
         return False
-    is_outermost = isinstance(_owner_of(_compat.saved_tensor_hooks()), ThreadHooks)
+    is_outermost = isinstance(_compat.owner_of(_compat.saved_tensor_hooks()), ThreadHooks)
     return is_outermost and options.context_fn is noop_context_fn
-
-
-def _owner_of(hooks: _compat.Hooks | None) -> object:
-    return hooks and getattr(hooks[0], "__self__", None)
 
 
 def _run_watched(
@@ -180,7 +176,7 @@ def _run_watched(
 ) -> Any:
     arguments, tensors, leaves = Arguments.split(args, kwargs)
     hooks = _compat.saved_tensor_hooks()
-    owner = _owner_of(hooks)
+    owner = _compat.owner_of(hooks)
     is_ours = isinstance(owner, ThreadHooks | Region | ReplayHooks)
     call = Call(function, arguments, leaves, options, None if is_ours else hooks)
     step = _step_for(call, leaves) if feeds_ledger(hooks) else None

@@ -64,8 +64,7 @@ class Region:
         self._inputs: Sequence[HeldInput] = ()
         self._keep: Callable[[torch.Tensor], Packed] = _Replayed
         self._replaying = threading.RLock()
-        hooks = _compat.saved_tensor_hooks()
-        outer = hooks and getattr(hooks[0], "__self__", None)
+        outer = _compat.owner_of(_compat.saved_tensor_hooks())
         #: A region around this one may replay for this one's inputs, and its selective cache ends with it.
         self._outer: Region | None = None
         if isinstance(outer, Region):

@@ -53,7 +53,7 @@ class ScheduledRegion(Region):
         hooks: _compat.Hooks | None,
     ) -> Any:
         step, guards = self._step, [Kept(tensor) for tensor in tensors]
-        around, position = hooks and getattr(hooks[0], "__self__", None), -1
+        around, position = _compat.owner_of(hooks), -1
         if isinstance(around, ScheduledRegion):
             # A replay of the outer region passes this point again.
             position = len(around._slots)

@@ -328,6 +328,15 @@ def not_users_hook(pack: _F) -> _F:
     return pack
 
 
+def owner_of(hooks: Hooks | None) -> object:
+    """The object whose method the pack hook is, or `None`."""
+    return hooks and getattr(hooks[0], "__self__", None)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def saved_tensor_hooks() -> Hooks | None:
     return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
 

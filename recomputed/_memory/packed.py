@@ -52,7 +52,7 @@ def stale_error(
 
 def feeds_ledger(hooks: _compat.Hooks | None) -> bool:
     """Whether these saved-tensor hooks are a scheduler's, or those of a region that it has collected."""
-    return hooks is not None and getattr(getattr(hooks[0], "__self__", None), "feeds_ledger", False)
+    return getattr(_compat.owner_of(hooks), "feeds_ledger", False)
 
 
 class Kept:

@@ -199,7 +199,7 @@ class FunctionCall:
         if self._state.has_changed():
             return "it changes Python state"
         # Its kernels may use a process group, or a module's sharded weights, and no op would show it.
-        if self._objects and torch.distributed.is_available() and torch.distributed.is_initialized():
+        if self._objects and _compat.is_distributed():
             kinds = torch.distributed.ProcessGroup, torch.nn.Module
             if any(isinstance(each, kinds) for each in self._objects):
                 return "it may run a collective, or read sharded weights"

@@ -116,7 +116,7 @@ class ThreadHooks(_compat.DispatchMode):
         return FunctionInput(tensor, packed) if is_function_input else packed
 
     def owns(self, hooks: _compat.Hooks | None) -> bool:
-        return hooks is not None and getattr(hooks[0], "__self__", None) is self
+        return _compat.owner_of(hooks) is self
 
     def _push_saved_tensor_hooks(self) -> None:
         pack = _compat.not_users_hook(functools.partial(self._extension.pack, self))

@@ -86,7 +86,7 @@ class Host:
         return feeds_ledger(_compat.saved_tensor_hooks())
 
     def has_other_ranks(self) -> bool:
-        return torch.distributed.is_available() and torch.distributed.is_initialized()
+        return _compat.is_distributed()
 
     # Backward
 
