@@ -115,6 +115,9 @@ def test_steps_that_skip_layers_keep_their_advice_and_are_seldom_planned_again(d
 
         return step
 
+    # With measured times, which layers the plan drops would depend on the clock.
+    take_times = learner.Pattern.take_times
+    monkeypatch.setattr(learner.Pattern, "take_times", lambda self, _, launch: take_times(self, [], launch))
     model, choices = Stack(24).to(device), random.Random(0)
     scheduler = scheduler_with(3 * saved_bytes(model, without(())) // 4)
     whole_bytes = assert_exact(model, without(()), scheduler, SETTLING_STEPS).recomputed_bytes
