@@ -108,6 +108,13 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def stalls_ignored(monkeypatch):
     """A wait for a busy disk can bring a new plan."""
     monkeypatch.setattr(pattern, "_STALL_SHARE", math.inf)

@@ -362,6 +362,7 @@ def test_a_write_that_fails_later_in_the_system_is_loud_before_the_results_are_u
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.usefixtures("no_collector")  # A finalizer of older garbage would swallow the exception.
 def test_a_signals_exception_at_any_line_of_a_move_loses_nothing():
     files = {module.__file__ for module in (homes, mapped_homes, pages)}
     for line in itertools.count():

@@ -1,5 +1,4 @@
 import contextlib
-import gc
 
 import pytest
 
@@ -29,10 +28,3 @@ def replaying(request):
     """The two contexts in which a region around opaque code is sure to replay."""
     with _made(request.param) as context:
         yield context
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
