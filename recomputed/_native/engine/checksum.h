@@ -15,7 +15,8 @@ class Checksum {
   Checksum(const Device& device, Storage storage, const Geometry* view = nullptr) {
     // Memory from DLPack can start anywhere, and a GPU faults on a word that is not aligned.
     if (reinterpret_cast<uintptr_t>(storage.data()) % 8) storage = device.copy(storage, 0, size_of(storage));
-    const int64_t start = view ? view->first_byte() : 0, stop = view ? view->end_byte() : size_of(storage);
+    int64_t start = view ? view->first_byte() : 0;
+    const int64_t stop = view ? view->end_byte() : size_of(storage);
     auto add = [&](const Geometry& part, int64_t summed_dimensions) {
       at::DimVector dimensions(summed_dimensions);
       std::iota(dimensions.begin(), dimensions.end(), 0);
@@ -28,6 +29,11 @@ class Checksum {
       const int64_t rank = std::ssize(view->sizes);
       add(integers, rank > 1 ? rank - 1 : rank);
       return;
+    }
+    if (const int64_t blocks = (stop - start) / kBlockBytes; blocks > 1) {
+      const int64_t rows = (stop - start) / (8 * kColumns * blocks);
+      add({c10::kLong, {rows, blocks, kColumns}, {kColumns, rows * kColumns, 1}, start / 8}, 1);
+      start += 8 * kColumns * blocks * rows;
     }
     const int64_t words = (stop - start) / 8, rest = (stop - start) % 8;
     // The rows overlap, so that the last one ends where the words do.
@@ -58,6 +64,8 @@ class Checksum {
   // So many columns are added up apart, so that a checksum changes when elements change places. It is a
   // multiple of a vector's length, and divides no usual width.
   static constexpr int64_t kColumns = 56;
+  // Blocks are added up apart too, so that each thread reads a stretch of its own, not a part of every row.
+  static constexpr int64_t kBlockBytes = 512 * 1024;
 
   void add_bytes_to(std::vector<Tensor>& list) const {
     for (const Tensor& part : parts_) list.push_back(Geometry::of_bytes(size_of(part)).on(part.storage()));
