@@ -6,6 +6,7 @@ All weights are trained. The model is not edited, and the loop gains two lines: 
     python examples/finetune.py
     python examples/finetune.py --checkpointing    # no scheduler: the same weights, in twice the memory
     python examples/finetune.py --plain            # neither
+    python examples/finetune.py --state run.pt     # stop it at any time: the same command goes on from there
     python examples/finetune.py --text notes.txt --budget 4GiB --output tuned
 """
 
@@ -17,6 +18,7 @@ import contextlib
 import ctypes
 import hashlib
 import math
+import pickle
 import resource
 import sys
 import time
@@ -71,15 +73,21 @@ class InputError(Exception):
 
 def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse.Namespace) -> None:
     windows = tokens.unfold(0, args.length, 1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, fused=True)
-    model.train()
     scheduler = None if args.checkpointing or args.plain else RecomputeScheduler(budget)
+    manager = scheduler if budget.total is not None and args.manage else None
+    if manager is None:
+        model.to(args.device)
+    else:
+        # So far the weights are only mapped from their file. From here on they never have to fit at once.
+        manager.manage(model, device=args.device)
+    optimizer = torch.optim.AdamW(model.float().train().parameters(), lr=args.learning_rate, fused=True)
+    if manager is not None:
+        manager.manage(optimizer)
     if args.checkpointing:
         # Newer versions of transformers have the first name, and warn of the second.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    if scheduler is not None and budget.total is not None and args.manage:
-        scheduler.manage(model, optimizer)
-    for step in range(1, args.steps + 1):
+    done = resume(args.state, model, optimizer) if args.state is not None and args.state.exists() else 0
+    for step in range(done + 1, args.steps + 1):
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (args.batch_size,))].to(args.device)
         with scheduler or contextlib.nullcontext():
@@ -91,9 +99,44 @@ def train(model: Any, tokens: torch.Tensor, budget: MemoryBudget, args: argparse
         progress = f"step {step}/{args.steps}  loss {loss.item():.4f}"
         seconds = time.perf_counter() - start
         print(f"{progress}  {seconds:.1f} s{describe(scheduler.report()) if scheduler else ''}", flush=True)
+        if args.state is not None and step % args.save_every == 0:
+            save(args.state, model, optimizer, step)
     if scheduler is not None:
         print(f"\n{scheduler.report()}")
     print(f"\nweights {digest_of(model)}, peak memory {peak_bytes(args.device) / 2**20:,.0f} MiB")
+
+
+def save(path: Path, model: Any, optimizer: torch.optim.Optimizer, step: int) -> None:
+    """The last file stays whole until this one is."""
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+    state["random"] = (
+        torch.get_rng_state(),
+        torch.cuda.get_rng_state_all() if model.device.type == "cuda" else [],
+    )
+    unfinished = path.with_name(f"{path.name}.part")
+    torch.save(state, unfinished)
+    unfinished.replace(path)
+    print(f"saved step {step} to {path}", flush=True)
+
+
+def resume(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> int:
+    """Return how many steps are done."""
+    try:
+        state = torch.load(path, map_location="cpu", mmap=True)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+    except BudgetError:
+        raise
+    except (OSError, RuntimeError, KeyError, ValueError, pickle.UnpicklingError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"--state {path} is not from a run of this model ({cause}). Name another file."
+        ) from error
+    on_host, on_cards = state["random"]
+    torch.set_rng_state(on_host)
+    torch.cuda.set_rng_state_all(on_cards)
+    print(f"resumed after step {state['step']}", flush=True)
+    return int(state["step"])
 
 
 def describe(report: Report) -> str:
@@ -121,8 +164,8 @@ def finetune(args: argparse.Namespace) -> None:
     # Whatever can be checked without the model is checked before it is downloaded.
     budget = make_budget(args)
     text = DEFAULT_TEXT if args.text is None else read_text(args.text, args.encoding)
-    if args.output is not None:
-        make_directory(args.output)
+    for directory in filter(None, (args.output, args.state and args.state.parent)):
+        make_directory(directory)
 
     torch.manual_seed(args.seed)
     tokenizer, model = load_model(args.model)
@@ -133,7 +176,7 @@ def finetune(args: argparse.Namespace) -> None:
     args.length = min(args.length, len(tokens), positions)
 
     print(f"{args.model} on {args.device}: {len(tokens)} tokens, {args.batch_size} x {args.length} a step")
-    train(model.to(args.device), tokens, budget, args)
+    train(model, tokens, budget, args)
     if args.output is not None:
         model.save_pretrained(args.output)
         tokenizer.save_pretrained(args.output)
@@ -184,7 +227,7 @@ def make_directory(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot make the --output directory {path}: {error.strerror}.") from error
+        raise InputError(f"cannot make the directory {path}: {error.strerror}.") from error
 
 
 def load_model(name: str) -> tuple[Any, Any]:
@@ -194,7 +237,7 @@ def load_model(name: str) -> tuple[Any, Any]:
         raise InputError('this example needs transformers: pip install ".[transformers]"') from error
     try:
         # On a GPU, newer versions would otherwise download kernels and run them.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype="auto", use_kernels=False)
         return AutoTokenizer.from_pretrained(name), model
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load --model {name}: {error}") from error
@@ -229,6 +272,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="the text to learn (default: a short built-in story)")
     add("--encoding", help="of the text (default: by its byte order mark, or else UTF-8)")
     add("--output", type=Path, metavar="DIR", help="save the tuned model here (default: do not save)")
+    add(
+        "--state",
+        type=Path,
+        metavar="FILE",
+        help="save the run here as it goes, and resume it if it is there",
+    )
+    add("--save-every", type=above(0, int), default=4, metavar="STEPS", help=f"with --state {default}")
     add("--device", type=usable_device, default=device, help=f"cpu, cuda or cuda:N {default}")
 
     add = parser.add_argument_group("memory, in sizes such as 512MiB, 8GB or 80%").add_argument

@@ -199,11 +199,11 @@ class CudaDevice(Accelerator):
             if int(torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())):
                 self._clear_last_error()
 
-    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
+    def alias_of(self, slab: torch.UntypedStorage, offset: int, nbytes: int) -> torch.UntypedStorage:
         # Under Windows and WSL a kernel sees registered memory at another address, which torch cannot get.
         if sys.platform != "linux" or os.path.exists("/dev/dxg"):
             raise OffloadError("a GPU can only read host memory in place under Linux, and not in WSL")
-        return storage_at(slab.data_ptr(), self.torch_device, nbytes)
+        return storage_at(slab.data_ptr() + offset, self.torch_device, nbytes)
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

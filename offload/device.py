@@ -141,8 +141,8 @@ class Accelerator(Device):
         """Undo `pin`. No copy may still be using the slab."""
 
     @abstractmethod
-    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-        """A storage on this device whose memory is the start of a pinned slab. It keeps nothing alive."""
+    def alias_of(self, slab: torch.UntypedStorage, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """A storage on this device whose memory is a part of a pinned slab. It keeps nothing alive."""
 
     @abstractmethod
     def empty_cache(self) -> None:

@@ -38,6 +38,8 @@ class HomeFile:
         self.nbytes = 0
         #: Whether a forked child reads it, so that it must never change again.
         self.is_sealed = False
+        #: Whether it is worth keeping after that, for weights that are unlikely to be written.
+        self.is_mostly_frozen = False
         self._directory = directory
         self._extents = Extents(sys.maxsize)
         self._vacated: collections.deque[tuple[int, int]] = collections.deque()

@@ -8,6 +8,7 @@ home, which the compute device can read and write in place, if slowly.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 import sys
@@ -18,6 +19,7 @@ from collections.abc import Callable
 
 import torch
 
+from offload.device import Stream
 from offload.errors import OffloadError
 from offload.store import Store
 
@@ -53,6 +55,8 @@ occupied: dict[int, Home] = {}
 class Home(ABC):
     #: Whether its storage is one that a program keeps from step to step, and does not make anew.
     is_lasting = False
+    #: Whether it is unlikely ever to be written.
+    is_frozen = False
 
     def __init__(self, homes: Homes, storage: torch.UntypedStorage) -> None:
         self.homes, self.nbytes = homes, storage.nbytes()
@@ -67,8 +71,11 @@ class Home(ABC):
         return self in self.homes.all
 
     @abstractmethod
-    def send(self) -> None:
-        """Start moving it home. After an `OffloadError` it is still here."""
+    def send(self, *, is_unchanged: bool = False) -> None:
+        """Start moving it home, where its bytes are already if it `is_unchanged`.
+
+        After an `OffloadError` it is still here.
+        """
 
     @abstractmethod
     def fetch(self) -> None:
@@ -116,18 +123,13 @@ class Homes(ABC):
     tier: str
 
     def __init__(self, store: Store, swap: Swap) -> None:
-        """They share the limit of `store`'s first tier."""
+        """They take their space from `store`'s first tier."""
         self.swap, self.pid = swap, os.getpid()
         self._store, self._claimed_bytes = store, 0
         self.all: dict[Home, None] = {}
         self.used_bytes = self.away_bytes = 0
         #: Totals so far.
         self.sent_bytes = self.fetched_bytes = 0
-
-    @property
-    @abstractmethod
-    def space_bytes(self) -> int:
-        """What they take of the tier, in use or not."""
 
     @property
     def capacity_bytes(self) -> int:
@@ -162,6 +164,10 @@ class Homes(ABC):
 
     def note_stream(self) -> None:  # noqa: B027
         """The calling thread is about to use storages that have homes, or may get them."""
+
+    def working_on(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
+        """Around kernels that belong on `stream`, and that the program takes to have been queued long ago."""
+        return contextlib.nullcontext()
 
     def sweep(self) -> None:  # noqa: B027
         """Free the room that reads of storages that are away have taken."""

@@ -7,9 +7,12 @@ The address never changes, so a kernel that has taken it, or NumPy, reads on und
 mapping. A write would too, but the file system takes twenty times longer over that than over `pwrite`. So a
 storage that is about to be written becomes ordinary memory again.
 
+Memory that has never been written is just dropped: it comes back from the user's checkpoint, or as zeros.
+
 A forked child has to keep the bytes of that moment. So at a fork every range is detached: it still shows the
 file, but no longer writes to it. That file is never written again, and the system frees it with its last
-mapping. The parent sends each storage to a new file, as if it were ordinary memory.
+mapping. The parent sends each storage to a new file, as if it were ordinary memory. Only frozen weights
+stay behind, if they are most of the old one.
 """
 
 from __future__ import annotations
@@ -49,10 +52,6 @@ class MappedHomes(Homes):
         self.device, self.mapper, self._directory = device, mapper, directory
         self._file: HomeFile | None = None
         self._sealed: set[HomeFile] = set()
-
-    @property
-    def space_bytes(self) -> int:
-        return 0 if self._file is None else self._file.nbytes
 
     def _new_home(self, storage: torch.UntypedStorage) -> Home:
         start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
@@ -99,6 +98,8 @@ class MappedHomes(Homes):
         file, self._file = self._file, None
         if file is not None:
             file.is_sealed = True
+            frozen_bytes = sum(home.nbytes for home in list(self.all) if home.is_frozen and home.file is file)
+            file.is_mostly_frozen = 2 * frozen_bytes > file.nbytes
             self._sealed.add(file)
             for home in list(self.all):
                 home.leave_sealed_file()
@@ -154,9 +155,9 @@ class MappedHome(Home):
     def writes_through(self) -> bool:
         return self._mapper.writes_through(self._address)
 
-    def send(self) -> None:
-        """It stays if another thread writes it meanwhile."""
-        if self._mapper.page_out(self._address):
+    def send(self, *, is_unchanged: bool = False) -> None:
+        """It stays if another thread writes it meanwhile. The system itself knows whether it is unchanged."""
+        if self._mapper.page_out(self._address) or self._discard():
             self._move_to(Place.AWAY)
             return
         self._move_to(Place.HERE)
@@ -178,6 +179,15 @@ class MappedHome(Home):
             self.homes.sent_bytes += self.nbytes
             self._move_to(Place.AWAY)
 
+    def _discard(self) -> bool:
+        """A weight that still shows its checkpoint, or a sealed file, needs no copy."""
+        address, span = self._address, self._span
+        is_in_the_way = self._is_mapped and self.file is not None and not self.file.is_mostly_frozen
+        if is_in_the_way or not pages.is_unwritten(address, span):
+            return False
+        with self._watched("its memory could not be protected"):
+            return pages.is_unwritten(address, span) and self._mapper.discard(address, span)
+
     def fetch(self) -> None:
         if not self._is_read_ahead and self.file is not None:
             self._is_read_ahead = True
@@ -194,13 +204,14 @@ class MappedHome(Home):
             # If that fails, the write goes through the mapping.
             with contextlib.suppress(OffloadError):
                 self._unmap()
-        if was_away and self._is_mapped:
+        elif was_away:
             pages.page_in(self._address, self._span)
 
     def close(self) -> None:
         storage = self.storage()
         self._move_to(Place.HERE)
         if self._is_mapped:
+            self.homes.device.make_way(self.nbytes)
             self._unmap()
         owner, self._owner = self._owner, None
         if storage is not None and owner is not None:
@@ -251,6 +262,9 @@ class MappedHome(Home):
         elif self._is_mapped and not self.is_lasting:
             with contextlib.suppress(OffloadError):
                 self._unmap()
+        elif self._is_borrowed and not self._is_mapped:
+            # Other tensors may keep its checkpoint mapped.
+            pages.release_if_unwritten(self._address, self._span)
         if self._is_mapped:
             # A whole model may be dying, for which there is no room. It keeps its part of the file instead.
             self._mapper.detach(self._address)

@@ -1,4 +1,4 @@
-"""An accelerator's homes: pinned host memory, which its kernels can reach across the link.
+"""An accelerator's homes: blocks of the store's pinned memory, which its kernels can reach across the link.
 
     users      write ─►│                 │ read in place ─►│                   │ read
     outbound           │ copy to home ──►│                 │                   │
@@ -15,16 +15,16 @@ import collections
 import contextlib
 import os
 import weakref
+from collections.abc import Iterator
 
 import torch
 
 from offload.device import Accelerator, Event, Stream
 from offload.extents import whole_pages
 from offload.homes import Home, Homes, Place, Swap
-from offload.link import Link
+from offload.pinned import Block
+from offload.staged import StagedRoute
 from offload.store import Store
-
-_Idle = collections.defaultdict[int, list[torch.UntypedStorage]]
 
 
 class PinnedHomes(Homes):
@@ -33,80 +33,102 @@ class PinnedHomes(Homes):
 
     def __init__(self, device: Accelerator, store: Store, swap: Swap) -> None:
         super().__init__(store, swap)
-        self.device = device
-        self.outbound, self.inbound = Link(device), Link(device)
+        assert isinstance(store._route, StagedRoute)
+        self.device, self.route = device, store._route
         #: In a user's pool, what comes back would split the large segments that activations need whole. But
         #: expandable segments unmap a freed block once its stream is idle, and only users wait for copies.
         self.has_own_pool = device.keeps_freed_blocks()
         self.users: dict[Stream, None] = {}
-        #: Slabs that no home has, by size. Gradients come and go at each step, and pinning is slow.
-        self.idle: _Idle = collections.defaultdict(list)
-        self._space_bytes = 0
-        weakref.finalize(self, _unpin_all, device, self.idle, self.pid).atexit = False
-
-    @property
-    def space_bytes(self) -> int:
-        return self._space_bytes
+        #: The blocks of homes that have ended, which can happen in a finalizer.
+        self.vacated: collections.deque[Block] = collections.deque()
+        weakref.finalize(self, _give_back, self.route, self.vacated, self.users, self.pid).atexit = False
 
     def _new_home(self, storage: torch.UntypedStorage) -> Home:
         span = whole_pages(storage.nbytes())
         if not self.all:
             self._wait_for_unknown_users()
-        if not self.idle[span]:
-            if self._space_bytes + span > self.capacity_bytes:
-                self.release_unused()
-            self._claim_or_raise(self._space_bytes + span)
-            self.idle[span].append(self.device.pin(span))
-            self._space_bytes += span
-        return PinnedHome(self, storage, self.idle[span].pop())
+        self.release_unused()
+        self._claim_or_raise(self.route.lent_bytes + span)
+        return PinnedHome(self, storage, self.route.lend(span))
 
     def note_stream(self) -> None:
         stream = self.device.current_stream()
         if stream not in self.users:
             self._catch_up(stream)
             self.users[stream] = None
+        self.release_unused()
+
+    @contextlib.contextmanager
+    def working_on(self, stream: Stream) -> Iterator[None]:
+        if list(self.users) == [stream] and stream == self.device.current_stream():
+            yield
+            return
+        with self.device.use_stream(stream):
+            self.note_stream()
+            yield
+            self._order_users_after(stream)
 
     def release_unused(self) -> None:
-        self._space_bytes -= _unpin_all(self.device, self.idle, self.pid)
+        if self.vacated:
+            _give_back(self.route, self.vacated, self.users, self.pid)
 
     def _wait_for_unknown_users(self) -> None:
         # Nobody has been noting streams, and any of them may still be writing.
         self.device.synchronize()
 
     def _catch_up(self, stream: Stream) -> None:
-        # The moves that have landed so far did not hold this one back.
-        for link in (self.outbound, self.inbound):
-            if link.last_copy is not None:
-                stream.wait_on(link.last_copy)
+        # The moves that have landed so far did not hold this one back, nor did kernels that were queued late.
+        events = [link.last_copy for link in (self.route.outbound, self.route.inbound)]
+        for event in filter(None, (*events, *(user.record() for user in self.users))):
+            stream.wait_on(event)
+
+    def _order_users_after(self, stream: Stream) -> None:
+        # The program has had them wait for that stream, but before these kernels were on it.
+        for user in self.users.keys() - {stream}:
+            user.wait_on(stream.record())
+
+    def _order_users_after_each_other(self) -> None:
+        # A block is freed with no copy, for one stream to reuse, while another may still be reading it.
+        self.note_stream()
+        for user in list(self.users):
+            self._order_users_after(user)
 
 
 class PinnedHome(Home):
     homes: PinnedHomes
 
-    def __init__(self, homes: PinnedHomes, storage: torch.UntypedStorage, slab: torch.UntypedStorage) -> None:
-        self._slab = slab
-        self._address = homes.device.alias_of(slab, storage.nbytes()).data_ptr()
+    def __init__(self, homes: PinnedHomes, storage: torch.UntypedStorage, block: Block) -> None:
+        self._block, self._address = block, block.address
         #: For a move: the storage, which must outlive the copy, the memory that it is to get, and the copy.
         self._move: tuple[torch.UntypedStorage, torch.UntypedStorage, Event] | None = None
         super().__init__(homes, storage)
 
-    def send(self) -> None:
-        if (storage := self._intact()) is not None and storage.data_ptr() != self._address:
-            link = self.homes.outbound
-            self._wait_for_writers(link.stream)
-            alias = self.homes.device.alias_of(self._slab, self.nbytes)
-            self._move = storage, alias, link.start_copy(self._slab, 0, storage, 0, self.nbytes)
-            self.homes.sent_bytes += self.nbytes
-            self._move_to(Place.LEAVING)
+    def send(self, *, is_unchanged: bool = False) -> None:
+        storage, (slab, offset, _) = self._intact(), self._block
+        if storage is None or storage.data_ptr() == self._address:
+            return
+        alias = self.homes.device.alias_of(slab, offset, self.nbytes)
+        if is_unchanged:
+            self.homes._order_users_after_each_other()
+            self.homes.swap(storage, alias)
+            self._move_to(Place.AWAY)
+            return
+        link = self.homes.route.outbound
+        self._wait_for_writers(link.stream)
+        with self.homes.route.lock:
+            self._move = storage, alias, link.start_copy(slab, offset, storage, 0, self.nbytes)
+        self.homes.sent_bytes += self.nbytes
+        self._move_to(Place.LEAVING)
 
     def fetch(self) -> None:
         """Raises `torch.OutOfMemoryError`, and is then still away."""
         if (storage := self._intact()) is not None and storage.data_ptr() == self._address:
-            link, device = self.homes.inbound, self.homes.device
+            link, device, (slab, offset, _) = self.homes.route.inbound, self.homes.device, self._block
             with device.use_stream(link.stream) if self.homes.has_own_pool else contextlib.nullcontext():
                 buffer = device.allocate(self.nbytes)
             self._wait_for_users_of_home(link.stream)
-            self._move = storage, buffer, link.start_copy(buffer, 0, self._slab, 0, self.nbytes)
+            with self.homes.route.lock:
+                self._move = storage, buffer, link.start_copy(buffer, 0, slab, offset, self.nbytes)
             self.homes.fetched_bytes += self.nbytes
             self._move_to(Place.ARRIVING)
 
@@ -157,20 +179,21 @@ class PinnedHome(Home):
             user.wait_on(copy)
 
     def _vacate(self) -> None:
-        self.homes.idle[self._slab.nbytes()].append(self._slab)
+        self.homes.vacated.append(self._block)
 
 
-def _wait_for_all_readers(device: Accelerator) -> None:
-    # Kernels and copies may still be using the slabs.
-    device.synchronize()
+def _wait_for_last_users(route: StagedRoute, users: dict[Stream, None]) -> None:
+    # Kernels may still be using those blocks in place. Whatever gets them next is written by this stream.
+    for user in users:
+        route.outbound.stream.wait_on(user.record())
+    route.outbound.last_copy = route.outbound.stream.record()
 
 
-def _unpin_all(device: Accelerator, idle: _Idle, pid: int) -> int:
-    if pid != os.getpid():
-        return 0
-    slabs = [alike.pop() for alike in list(idle.values()) for _ in range(len(alike))]
-    if slabs:
-        _wait_for_all_readers(device)
-    for slab in slabs:
-        device.unpin(slab)
-    return sum(slab.nbytes() for slab in slabs)
+def _give_back(
+    route: StagedRoute, vacated: collections.deque[Block], users: dict[Stream, None], pid: int
+) -> None:
+    if vacated and pid == os.getpid():
+        blocks = [vacated.popleft() for _ in range(len(vacated))]
+        with route.lock:
+            _wait_for_last_users(route, users)
+            route.take_back(blocks)

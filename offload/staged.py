@@ -25,7 +25,7 @@ from offload.errors import OffloadError
 from offload.extents import PAGE
 from offload.host_tier import Chunk, HostTier
 from offload.link import Link
-from offload.pinned import Arena, power_of_two_within
+from offload.pinned import Arena, Block, power_of_two_within
 from offload.read_back import Job, ReadBack
 from offload.transfer import Parcel, Transfer
 
@@ -146,17 +146,17 @@ class StagedRoute:
         # Reentrant, because a caller's finalizer may cancel a transfer from inside a call.
         self.lock = threading.RLock()
         self._disk = disk
-        self._outbound, self._inbound = Link(device), Link(device)
+        self.outbound, self.inbound = Link(device), Link(device)
         self._arena = Arena(device, host_bytes - staging_bytes)
         self._staging = Arena(device, staging_bytes, slab_bytes=staging_bytes)
         self._host = HostTier(
             self._arena,
             disk,
-            self._outbound,
+            self.outbound,
             min(chunk_bytes, _CHUNK_BYTES) if staging_bytes else _CHUNK_BYTES,
         )
         self._host.overflows = staging_bytes > 0
-        self.read_back = ReadBack(self._staging, disk, self._inbound)
+        self.read_back = ReadBack(self._staging, disk, self.inbound)
         self._is_closed = False
         self._returns: deque[_Place] = deque()
         self._offloads: dict[StagedTransfer, None] = {}
@@ -171,7 +171,7 @@ class StagedRoute:
     @property
     def bytes_per_second(self) -> float:
         with self.lock:
-            link = 1 / max(self._outbound.seconds_per_byte(), self._inbound.seconds_per_byte())
+            link = 1 / max(self.outbound.seconds_per_byte(), self.inbound.seconds_per_byte())
         uses_disk = self._is_disk_only or self._disk.written_bytes > 0
         return min(link, self._disk.bytes_per_second) if uses_disk else link
 
@@ -212,7 +212,7 @@ class StagedRoute:
                 self._order_after_producers(after)
                 self._copy_out(storage, place, transfer.job)
             except BaseException:
-                self._undo(transfer, self._outbound)
+                self._undo(transfer, self.outbound)
                 parcel.release()
                 raise
             self._host.write_ahead()
@@ -234,7 +234,7 @@ class StagedRoute:
                     self.read_back.add(job)
                 self.advance()
             except BaseException:
-                self._undo(transfer, self._inbound)
+                self._undo(transfer, self.inbound)
                 raise
             return transfer
 
@@ -263,17 +263,42 @@ class StagedRoute:
     @property
     def unused_bytes(self) -> int:
         # The disk is reached only through the arena.
-        kept_bytes = max(self._arena.pinned_bytes, _DISK_ONLY_HOST_BYTES * self._host.overflows)
+        kept_bytes = max(self._arena.taken_bytes, _DISK_ONLY_HOST_BYTES * self._host.overflows)
         return max(self._arena.limit_bytes - kept_bytes, 0)
 
     def set_aside(self, nbytes: int) -> None:
         with self.lock:
             self._arena.set_aside(nbytes)
 
+    @property
+    def lent_bytes(self) -> int:
+        return self._arena.lent_bytes
+
+    def lend(self, nbytes: int) -> Block:
+        """One block, out of what has been set aside. It stays pinned until it is back, even after `close`."""
+        with self.lock:
+            self.advance()
+            if (block := self._arena.lend(nbytes)) is None:
+                # The slabs may have been cut for other sizes.
+                self._wait_for_all_copies()
+                self._arena.unpin_unused()
+                block = self._arena.lend(nbytes)
+            if block is None:
+                raise OffloadError(self._arena.failure or "the budget's host is used up")
+            return block
+
+    def take_back(self, blocks: list[Block]) -> None:
+        """The outbound stream has to be ordered after their last use."""
+        for block in blocks:
+            self._arena.take_back(block)
+        if self._is_closed:
+            self._wait_for_all_copies()
+            self._arena.unpin_unused()
+
     def release_unused_memory(self) -> None:
         with self.lock:
             self.advance()
-            copies = (link.last_copy for link in (self._outbound, self._inbound))
+            copies = (link.last_copy for link in (self.outbound, self.inbound))
             self._arena.release_unused([event for event in copies if event is not None])
 
     def seconds_to_prepare(self, nbytes: int) -> float:
@@ -305,7 +330,7 @@ class StagedRoute:
             block = self._host.take_block(total - start)
             nbytes = min(block.nbytes, total - start)
             try:
-                job.event = self._outbound.start_copy(block.slab, block.offset, source, start, nbytes)
+                job.event = self.outbound.start_copy(block.slab, block.offset, source, start, nbytes)
             except BaseException:
                 self._arena.give_back(block)
                 raise
@@ -321,7 +346,7 @@ class StagedRoute:
             job.started_at = job.started_at or time.perf_counter()
             self._order_after_offload(chunk)
             slab, offset, _ = chunk.block
-            job.event = chunk.last_read = self._inbound.start_copy(
+            job.event = chunk.last_read = self.inbound.start_copy(
                 target, chunk.start, slab, offset, chunk.nbytes
             )
 
@@ -336,18 +361,18 @@ class StagedRoute:
 
     def _order_after_current_stream(self) -> None:
         # The kernel that fills the source may not have run yet.
-        self._outbound.stream.wait_on(self.device.current_stream().record())
+        self.outbound.stream.wait_on(self.device.current_stream().record())
 
     def _order_after_producers(self, events: Sequence[Event]) -> None:
         for event in events:
-            self._outbound.stream.wait_on(event)
+            self.outbound.stream.wait_on(event)
 
     def _order_after_last_owner(self) -> None:
         # The new buffer's block may have just been freed by a tensor whose kernels have not run yet.
-        self._inbound.stream.wait_on(self.device.current_stream().record())
+        self.inbound.stream.wait_on(self.device.current_stream().record())
 
     def _order_after_offload(self, chunk: Chunk) -> None:
-        self._inbound.stream.wait_on(chunk.filled)
+        self.inbound.stream.wait_on(chunk.filled)
 
     def _is_being_read_back(self, place: _Place) -> bool:
         # Its place in the file would be written again before the reload has read it.
@@ -355,6 +380,6 @@ class StagedRoute:
 
     def _wait_for_all_copies(self) -> None:
         # The slabs are about to be unpinned, or lent to another store.
-        for link in (self._outbound, self._inbound):
+        for link in (self.outbound, self.inbound):
             if link.last_copy is not None:
                 link.last_copy.synchronize()

@@ -113,7 +113,7 @@ class Store:
 
     @property
     def _unused_bytes(self) -> int:
-        """The part of the first tier's limit that has never been pinned, or been part of the file."""
+        """The part of the first tier's limit that is not in use, and has never been part of the file."""
         return self._route.unused_bytes if self._is_usable else 0
 
     def _set_aside(self, nbytes: int) -> int:

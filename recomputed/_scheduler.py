@@ -22,6 +22,7 @@ from recomputed._report.report import Report
 from recomputed._report.summary import summarize
 from recomputed._step import hooks
 from recomputed._step.block import Block
+from recomputed._step.managing import checked_device
 from recomputed._step.prefetch import Prefetch
 from recomputed._step.steps import Steps
 from recomputed._step.suspicion import Suspicion
@@ -142,12 +143,19 @@ class RecomputeScheduler:
             finally:
                 self._steps.listeners.cancel()
 
-    def manage(self, *modules_and_optimizers: torch.nn.Module | torch.optim.Optimizer) -> None:
+    def manage(
+        self,
+        *modules_and_optimizers: torch.nn.Module | torch.optim.Optimizer,
+        device: torch.device | str | int | None = None,
+    ) -> None:
         """Have `total` cover the whole training loop, which needs no other change.
 
-        From now on optimizer state, then gradients, then weights move to a tier as far as the budget needs,
-        and `optimizer.step()` works through the parameters in parts. All of them can be read and written at
-        any time. A later call adds to what is managed.
+        From now on optimizer state, then gradients, then weights move to a tier as far as the budget needs.
+        All of them can be read and written at any time. A later call adds to what is managed.
+
+        Args:
+            device: Move them there, as `module.to(device)` would, but without their ever having to fit.
+                Optimizers keep their parameters.
 
         Raises:
             BudgetError: They cannot fit with the tiers that the budget has. Nothing has been changed.
@@ -162,7 +170,7 @@ class RecomputeScheduler:
             )
         if hooks.current_block() is not None:
             raise RuntimeError("manage() was called inside a scheduler's block. Call it before the loop.")
-        self._steps.manage(modules_and_optimizers)
+        self._steps.manage(modules_and_optimizers, None if device is None else checked_device(device))
 
     def prefetch(self) -> Prefetch:
         """Start, within the budget, the reloads and replays that backward needs first. Returns at once."""

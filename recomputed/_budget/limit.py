@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from offload import Device
 from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.census import Census
@@ -121,6 +123,10 @@ class Limit:
             if excess_bytes > 0:
                 self.monitor.movable.shed(min(excess_bytes, spare_bytes))
 
+    def take_from_state(self, storage: torch.UntypedStorage) -> None:
+        assert self.monitor is not None
+        self.monitor.movable.give_up(storage)
+
     def enter_backward(self, held_bytes: int, tick: int, *, was_short: bool) -> None:
         self.outlook.enter_backward(tick)
         if was_short:
@@ -157,6 +163,8 @@ class Limit:
             self.aim_bytes = min(self.aim_bytes, monitor.aim_bytes, self._share_bytes)
         is_shared = monitor is not None and not isinstance(monitor.movable, FixedState)
         room_bytes = monitor and monitor.room_bytes
+        ceiling_bytes = self.ceiling_bytes
+        highest_bytes = max(ceiling_bytes, min(self.activation_bytes, monitor.free_bytes if monitor else 0))
         self._published.update(
-            self.aim_bytes, self.ceiling_bytes, self.known_fit_bytes, room_bytes, is_shared
+            self.aim_bytes, ceiling_bytes, highest_bytes, self.known_fit_bytes, room_bytes, is_shared
         )

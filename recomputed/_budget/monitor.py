@@ -89,15 +89,16 @@ class Monitor:
             self.trim(held_bytes, force=not self._past_growth)
         self.other_at_start = self.other_bytes
         # At first, gradients and temporaries have not been seen.
-        growth_bytes = max(self._past_growth, default=self._free_bytes // 2)
-        self.target_bytes = max(0, self._free_bytes - max(growth_bytes, self._forward_growth.nbytes or 0))
+        growth_bytes = max(self._past_growth, default=self.free_bytes // 2)
+        self.target_bytes = max(0, self.free_bytes - max(growth_bytes, self._forward_growth.nbytes or 0))
         if self.headroom is not None:
-            self.headroom.begin_step(self._free_bytes, last_outlook.largest_bytes, least_bytes)
+            self.headroom.begin_step(self.free_bytes, last_outlook.largest_bytes, least_bytes)
             self.target_bytes = self.headroom.taken_from(self.target_bytes)
         self._work_out_room()
 
     @property
-    def _free_bytes(self) -> int:
+    def free_bytes(self) -> int:
+        """What the rest of the process left of `total` when the step began."""
         return max(0, self.total_bytes - self.other_at_start)
 
     @property
@@ -110,7 +111,7 @@ class Monitor:
         return self.room_bytes if self._outlook.in_backward else min(self.room_bytes, self.target_bytes)
 
     def _work_out_room(self) -> None:
-        total_bytes, free_bytes = self.total_bytes, self._free_bytes
+        total_bytes, free_bytes = self.total_bytes, self.free_bytes
         if self._device.enforces_cap:
             self._most_temporary_bytes = int(min(total_bytes * _TOTAL_SHARE, free_bytes * _FREE_SHARE))
         else:
@@ -159,7 +160,7 @@ class Monitor:
         if share_left > 0.5:
             # The ledger drains as backward goes on, so gradients that come later leave it more.
             room_bytes = self._whole_room_bytes + self._passed_on_bytes
-            growth_bytes = self._free_bytes - int(max(room_bytes, 0) / min(share_left, 1))
+            growth_bytes = self.free_bytes - int(max(room_bytes, 0) / min(share_left, 1))
             self._growth_bytes = max(self._growth_bytes or 0, growth_bytes)
         self._least_room_bytes = min(self._least_room_bytes, self.room_bytes)
 
@@ -185,7 +186,7 @@ class Monitor:
             self._backward_extra.learn(max(extra_bytes, self._backward_extra.nbytes or 0))
             self._extra_gradient_bytes = expected_bytes
         else:
-            self._forward_growth.learn(self._free_bytes - held_bytes + self._slack_bytes // 2)
+            self._forward_growth.learn(self.free_bytes - held_bytes + self._slack_bytes // 2)
 
     def _measure(self, held_bytes: int) -> None:
         used_bytes = self._used_bytes = (self._read_used_bytes or self._device.used_bytes)()

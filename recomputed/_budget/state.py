@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
+import torch
+
 
 class MovableState(Protocol):
     @property
@@ -15,6 +17,9 @@ class MovableState(Protocol):
 
     def shed(self, nbytes: int) -> int:
         """Move that much away, as far as that can be done. Return how much."""
+
+    def give_up(self, storage: torch.UntypedStorage) -> None:
+        """Bring it back, and never move it again."""
 
     def sweep(self) -> None:
         """Free the room that unannounced reads have taken."""
@@ -34,6 +39,9 @@ class FixedState:
 
     def shed(self, nbytes: int) -> int:
         return 0
+
+    def give_up(self, storage: torch.UntypedStorage) -> None:
+        pass
 
     def sweep(self) -> None:
         pass

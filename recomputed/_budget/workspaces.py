@@ -14,9 +14,11 @@ from recomputed import _compat
 
 
 @_compat.never_compiled
-def place_workspaces() -> None:
-    """On the current GPU, if it is in use."""
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved():
+def place_workspaces(device: torch.device | None = None) -> None:
+    """By default on the current GPU, if it is in use."""
+    if device is None and torch.cuda.is_initialized() and torch.cuda.memory_reserved():
+        device = torch.device("cuda")
+    if device is not None and device.type == "cuda":
         with suppress_out_of_memory(), torch.inference_mode(False), torch.enable_grad():
-            square = torch.ones(8, 8, device="cuda", requires_grad=True)
+            square = torch.ones(8, 8, device=device, requires_grad=True)
             torch.autograd.grad((square @ square).sum(), square)

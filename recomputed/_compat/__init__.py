@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -306,6 +307,10 @@ def node_of(tensor: torch.Tensor) -> Any:
     return _freed_in_turn(tensor.grad_fn)
 
 
+def next_nodes(node: Any) -> tuple[tuple[Any, int], ...]:
+    return _freed_in_turn(node).next_functions  # type: ignore[no-any-return]
+
+
 def node_number_of(tensor: torch.Tensor) -> int | None:
     node = node_of(tensor)
     return None if node is None else int(node._sequence_nr())
@@ -558,6 +563,28 @@ def drop_post_accumulate_hooks(tensor: Any, is_dropped: Callable[[object], bool]
                 del hooks[key]
             if not hooks:
                 tensor._post_accumulate_grad_hooks = None
+
+
+def after_backend_select(keys: Any) -> Any:
+    return keys & _C._dispatch_keyset_full_after(_Key.BackendSelect)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, each once."""
+    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
+
+
+def caches_casts() -> bool:
+    """Inside autocast's own kernel autocast is off, and only its count of scopes tells."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and torch.is_autocast_cache_enabled()
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """This can be repeated. `torch.compiler.reset` forgets it."""
+    handler = importlib.import_module("torch._dynamo").callback_handler
+    if callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
 
 
 def is_held_by_python_alone(tensor: Any) -> bool:

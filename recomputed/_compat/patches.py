@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 import types
@@ -60,7 +61,7 @@ def around_function(owner: object, name: str, around: Callable[..., Any]) -> Pat
     """Have `owner.name(...)` call `around(function, ...)`."""
 
     def install() -> Callable[[], bool]:
-        inner, is_own = getattr(owner, name), name in vars(owner)
+        inner, is_own = getattr(owner, name), name in getattr(owner, "__dict__", [name])
         outer = functools.update_wrapper(_Method(around, inner), inner)
 
         def remove() -> bool:
@@ -134,6 +135,20 @@ def around_cross_entropy(around: Callable[..., Any]) -> Patch:
 def around_swap(around: Callable[..., Any]) -> Patch:
     """Wrap what `swap_tensors` calls last, since programs import that function by name."""
     return around_function(torch._C, "_swap_tensor_impl", around)
+
+
+def around_optimizer_step(kind: Any, around: Callable[..., Any]) -> Patch:
+    """Have the optimizer's own `step` go through `around(step, ...)`, beneath its hooks and every wrapper.
+
+    No hook runs after a step that has raised. And LR schedulers and Accelerate keep the method that they have
+    found. So this replaces the function that torch's wrapper for the hooks has in its closure (torch 2.11 to
+    2.16). A class that does without that wrapper has its method replaced.
+    """
+    code = torch.optim.Optimizer.profile_hook_step(len).__code__
+    wrapper = inspect.unwrap(kind.step, stop=lambda each: getattr(each, "__code__", None) is code)
+    if getattr(wrapper, "__code__", None) is not code:
+        return around_function(kind, "step", around)
+    return around_function(wrapper.__closure__[code.co_freevars.index("func")], "cell_contents", around)
 
 
 def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:

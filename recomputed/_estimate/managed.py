@@ -29,7 +29,7 @@ def managed_costs(
     weights = set(map(id, managed.weights()))
     for optimizer in map(optimizers.unwrapped, candidates):
         if any(id(weight) in weights for group in optimizer.param_groups for weight in group["params"]):
-            managed.optimizers[optimizer] = optimizers.can_split(optimizer)
+            managed.optimizers[optimizer] = None
     inventory = Inventory(managed, device, lambda address, is_watched: None)
     inventory.scan()
     trained_bytes = sum(bytes_of(weight, device) for weight in managed.weights() if weight.requires_grad)

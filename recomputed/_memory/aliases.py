@@ -19,12 +19,16 @@ _is_from_file: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.W
 
 def has_other_owner(storage: torch.UntypedStorage) -> bool:
     """Whether NumPy or the like has its memory. A loaded checkpoint's mapping is the tensor's alone."""
+    return not (storage.resizable() or is_from_file(storage))
+
+
+def is_from_file(storage: torch.UntypedStorage) -> bool:
     if storage.resizable():
         return False
     if storage not in _is_from_file:
         address = storage.data_ptr()
         _is_from_file[storage] = any(start <= address < stop for start, stop, _ in _private_file_mappings())
-    return not _is_from_file[storage]
+    return _is_from_file[storage]
 
 
 def has_alias(storage: torch.UntypedStorage, known_tensors: int = 1) -> bool:

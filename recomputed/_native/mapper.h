@@ -89,6 +89,11 @@ class Mapper {
     return entry;
   }
 
+  bool discard(uintptr_t address, size_t nbytes) {
+    std::lock_guard lock(mutex_);
+    return ranges_[address].is_watched && madvise(at(address), nbytes, MADV_DONTNEED) == 0;
+  }
+
   void clear(uintptr_t address, size_t nbytes) {
     Pool::instance().note_paged_out(at(address));
     std::lock_guard lock(mutex_);

@@ -25,7 +25,12 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("make_way", [](int64_t nbytes) { Pool::instance().make_way(nbytes); });
 
   module.def("watch", [](uintptr_t storage, bool is_on) { Uses::instance().watch(storage, is_on); });
-  module.def("listen", [](py::handle listener) { Uses::instance().listen(listener); });
+  module.def("listen",
+             [](py::handle to, bool includes_reads) { Uses::instance().listen(to, includes_reads); });
+  module.def("report_all", [](bool is_on) { return std::exchange(Uses::reports_all, is_on); });
+  module.def("hollow_storage", [](size_t nbytes, c10::Device device) {
+    return Storage({}, nbytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()), true);
+  });
   module.def("swap_memory", [](const Storage& one, const Storage& other) {
     std::swap(one.mutable_data_ptr(), other.mutable_data_ptr());
   });
@@ -40,6 +45,7 @@ PYBIND11_MODULE(recomputed_native, module) {
       .def("writes_through", &Mapper::writes_through)
       .def("detach", &Mapper::detach)
       .def("page_out", &Mapper::page_out)
+      .def("discard", &Mapper::discard)
       .def("clear", &Mapper::clear);
 #endif
 }

@@ -30,20 +30,25 @@ class Advice:
         self.planned_bytes = 0
         #: How large the step seemed, against the pattern, when a plan was first asked for.
         self.first_scale: float | None = None
-        # Close to the floor, whether a step fits depends on what is evicted, and measured times differ from
-        # step to step. So the ledger gets no advice there, and chooses as it did in the first step.
-        self.has_costs = self.pattern is not None and not (
+        self.has_costs = self.pattern is not None and not self._is_near_floor(self.pattern, self.limit_bytes)
+
+    def _is_near_floor(self, pattern: Pattern, limit_bytes: int) -> bool:
+        """There, whether a step fits depends on what is evicted, and measured times differ from step to step.
+
+        So the ledger gets no advice, and chooses as it did in the first step.
+        """
+        return (
             self.link is None
-            and self.limit_bytes < _NEAR_FLOOR * self.pattern.floor_bytes
-            and self.pattern.plan(self.limit_bytes, None).peak_bytes > self.limit_bytes
+            and limit_bytes < _NEAR_FLOOR * pattern.floor_bytes
+            and pattern.plan(limit_bytes, None).peak_bytes > limit_bytes
         )
 
-    def plan_for(self, scale: float) -> tuple[bytes, bool, float, float]:
+    def plan_for(self, scale: float) -> tuple[bytes, bool, bool, float, float]:
         """The engine calls this when the step turns out to be `scale` times as large as the pattern.
 
         Returns:
-            An `Action` for each of the pattern's values, or none. Whether that needs more than the limit. And
-            the least and the greatest scale that it serves.
+            An `Action` for each of the pattern's values, or none. Whether the pattern's costs still apply.
+            Whether the plan needs more than the limit. And the least and the greatest scale that it serves.
         """
         assert self.pattern is not None
         self.first_scale = self.first_scale or scale
@@ -52,6 +57,8 @@ class Advice:
         limit_bytes = self.limit_bytes - min(self.pattern.cached_bytes, allowance)
         if (scale != 1 or self.drifts) and limit_bytes > 0 and scale > 0:
             limit_bytes = int(_GRAIN ** math.floor(math.log(limit_bytes / scale, _GRAIN)))
+        if scale > 1 and self._is_near_floor(self.pattern, limit_bytes):
+            return b"", False, True, 0, math.inf
         plan = self.pattern.plan(limit_bytes, self.link)
         is_tight = plan.peak_bytes > limit_bytes
         if is_tight and self.link is None:
@@ -62,4 +69,4 @@ class Advice:
         peak_bytes = int(plan.peak_bytes * scale) + self.pattern.released_bytes
         self.predicted_peak_bytes = min(peak_bytes, self.limit_bytes)
         actions = bytes(plan.actions) if plan.peak_bytes <= limit_bytes or self.link else b""
-        return actions, is_tight, scale / _GRAIN**2, scale * _GRAIN
+        return actions, True, is_tight, scale / _GRAIN**2, scale * _GRAIN

@@ -39,7 +39,6 @@ def summarize(step: Step) -> Report:
     if state is not None:
         homed = state.homed_bytes
         written_bytes += state.sent_bytes * (not store.device.is_accelerator)
-        pinned_bytes += state.homes.space_bytes * store.device.is_accelerator
     split = limit.census.split(peak_total_bytes, log.peak_bytes, homed)
     spans = [Span(kind, begin - stats.started_at, end - stats.started_at) for kind, begin, end in stats.spans]
     spans += [Span("replay", begin, end) for begin, end in log.replay_spans]

@@ -1,4 +1,4 @@
-"""The hooks through which a manager hears of gradients and optimizer steps. None of them keeps it alive."""
+"""The hooks through which a manager hears of gradients and of optimizers. None of them keeps it alive."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from torch.utils.hooks import RemovableHandle
 
 from recomputed import _compat
 from recomputed._compat import patches
-from recomputed._state import split_step
 from recomputed._state.inventory import Managed, is_sharded
 from recomputed._state.manager import Manager
 
-_Handles = MutableMapping[Optimizer, list[RemovableHandle]]
+_Handles = MutableMapping[Optimizer, RemovableHandle]
 
 
 class Hooks:
@@ -31,7 +30,7 @@ class Hooks:
 
     def renew(self) -> None:
         _unhooking.acquire(self._of_weights)
-        on_gradient = _compat.OwnHook(self._weakly(_on_gradient))
+        on_gradient = _compat.OwnHook(_on_gradient, weakref.ref(self))
         for key, handle in list(self._of_weights.items()):
             if handle.id not in (handle.hooks_dict_ref() or ()):
                 del self._of_weights[key]
@@ -39,47 +38,60 @@ class Hooks:
             gets_gradient = weight.requires_grad and weight.is_leaf and not is_sharded(weight)
             if gets_gradient and id(weight) not in self._of_weights:
                 self._of_weights[id(weight)] = weight.register_post_accumulate_grad_hook(on_gradient)
-        for optimizer, can_split in list(self._managed.optimizers.items()):
-            if can_split:
-                # Anew each time, to come after the hooks that the user has added since.
-                _remove(self._handles.get(optimizer, []))
-                self._handles[optimizer] = [
-                    optimizer.register_step_pre_hook(self._weakly(_on_step)),
-                    optimizer.register_load_state_dict_post_hook(self._weakly(_on_load)),
-                    optimizer.register_state_dict_pre_hook(self._weakly(_on_save)),
-                ]
-
-    def is_last_to_hear(self, optimizer: Optimizer) -> bool:
-        handle = self._handles[optimizer][0]
-        return bool(next(reversed(handle.hooks_dict_ref() or ())) == handle.id)
-
-    def _weakly(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_call, weakref.ref(self), hook)
+        for optimizer in list(self._managed.optimizers):
+            _hooks_of[optimizer] = weakref.ref(self)
+            for patch in _patches_for(type(optimizer)):
+                patch.acquire(self._of_weights)
+            if optimizer not in self._handles:
+                self._handles[optimizer] = optimizer.register_state_dict_pre_hook(_on_save)
 
 
-def _call(reference: weakref.ref[Hooks], hook: Callable[..., Any], *args: Any) -> Any:
-    # A compiled step is left whole: in parts it would be other kernels, with other bits.
-    hooks = None if torch.compiler.is_compiling() else reference()
-    return None if hooks is None or hooks.manager is None else hook(hooks, hooks.manager, *args)
+#: The later `manage` wins.
+_hooks_of: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Hooks]] = weakref.WeakKeyDictionary()
+
+
+def _manager_of(optimizer: Optimizer) -> Manager | None:
+    hooks = reference() if (reference := _hooks_of.get(optimizer)) else None
+    return hooks.manager if hooks is not None and hooks.remove.alive else None
 
 
 @_compat.never_compiled
-def _on_gradient(hooks: Hooks, manager: Manager, weight: torch.Tensor) -> None:
-    manager.adopt_gradient(weight)
+def _on_gradient(reference: weakref.ref[Hooks], weight: torch.Tensor) -> None:
+    hooks = None if torch.compiler.is_compiling() else reference()
+    if hooks is not None and hooks.manager is not None:
+        hooks.manager.adopt_gradient(weight)
 
 
-def _on_step(hooks: Hooks, manager: Manager, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    # A later hook could take the closure away, or count on running before the update.
-    is_last = hooks.is_last_to_hear(optimizer)
-    return split_step.redirect(optimizer, args, kwargs, manager.step) if is_last else None
+def _around_step(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    manager = None if torch.compiler.is_compiling() else _manager_of(optimizer)
+    return (
+        step(optimizer, *args, **kwargs)
+        if manager is None
+        else manager.step(step, optimizer, *args, **kwargs)
+    )
 
 
-def _on_load(hooks: Hooks, manager: Manager, optimizer: Optimizer) -> None:
-    manager.take_stock()
+def _around_load(load: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    manager, call = _manager_of(optimizer), functools.partial(load, optimizer, *args, **kwargs)
+    return call() if manager is None or manager.listener.is_making else manager.load(optimizer, call)
 
 
-def _on_save(hooks: Hooks, manager: Manager, optimizer: Optimizer) -> None:
-    manager.before_saving()
+def _on_save(optimizer: Optimizer) -> None:
+    if (manager := _manager_of(optimizer)) is not None:
+        manager.before_saving()
+
+
+#: By the class that each changes.
+_patches: dict[type, list[patches.Patch]] = {}
+
+
+def _patches_for(kind: type) -> list[patches.Patch]:
+    if kind not in _patches:
+        _patches[kind] = [
+            patches.around_optimizer_step(kind, _around_step),
+            patches.around_function(kind, "load_state_dict", _around_load),
+        ]
+    return _patches[kind]
 
 
 def _remove(handles: Iterable[RemovableHandle]) -> None:
@@ -89,10 +101,11 @@ def _remove(handles: Iterable[RemovableHandle]) -> None:
 
 def _remove_all(managed: Managed, of_weights: dict[int, RemovableHandle], handles: _Handles) -> None:
     _remove(of_weights.values())
-    _remove(handle for each in handles.values() for handle in each)
+    _remove(handles.values())
     for weight in managed.weights():
         _compat.drop_post_accumulate_hooks(weight, lambda hook: False)
-    _unhooking.release(of_weights)
+    for patch in (_unhooking, *(patch for each in reversed(_patches.values()) for patch in each)):
+        patch.release(of_weights)
 
 
 def _unhook_and_swap(swap: Callable[..., None], *tensors: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from offload.homes import Home, Place
 from recomputed import _compat
 from recomputed._budget.census import parts_of
+from recomputed._native.uses import hollow
 from recomputed._plan.share import StateBytes
 from recomputed._state import aliases, optimizers
 
@@ -24,6 +25,7 @@ LEAST_BYTES = 64 << 10
 
 #: The same from step to step, although the storage may be new: its kind, its weight's `id`, and a number.
 Key = tuple[int, int, int]
+NO_KEY = 0, 0, 0
 
 
 class Kind(enum.IntEnum):
@@ -41,6 +43,11 @@ class Entry:
     nbytes: int
     storage: weakref.ref[torch.UntypedStorage]
     last_home: Home | None = None
+    #: Whether it is a result that has been adopted, such as a cast of a weight. It stays until it dies.
+    is_temporary: bool = False
+    is_frozen: bool = False
+    #: Whether its home has its bytes, as far as the ops that have been heard of show.
+    is_unchanged: bool = False
     #: The pager's clock at its last use, and the count of optimizer steps when it was last sent away.
     used_at: int = 0
     sent_at: int = 0
@@ -48,6 +55,8 @@ class Entry:
     may_be_busy: bool = False
     #: Whether a custom Function has got its weight, and so may write it through a pointer in backward.
     is_exposed: bool = False
+    #: Its place in the order of leaving, or `None` once it is no longer managed.
+    rank: tuple[float, ...] | None = ()
 
     @property
     def home(self) -> Home | None:
@@ -83,15 +92,12 @@ class Managed:
 
     def __init__(self) -> None:
         self.modules: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
-        #: With whether each can be stepped in parts.
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._places: dict[int, tuple[weakref.ref[torch.nn.Module | Optimizer], tuple[int, int]]] = {}
 
     def weights(self) -> list[torch.Tensor]:
         found = {id(t): t for module in self.modules for t in (*module.parameters(), *module.buffers())}
         found.update((id(weight), weight) for _, _, weight in self.trained())
-        for _, _, weight in self.trained(can_split=False):
-            found.pop(id(weight), None)
         if _compat.may_gather_parameters():
             for weight in _compat.gathered_parameters():
                 found.pop(id(weight), None)
@@ -118,16 +124,14 @@ class Managed:
                 return weight
         return None
 
-    def trained(self, *, can_split: bool = True) -> Iterator[tuple[Optimizer, dict[str, Any], torch.Tensor]]:
-        for optimizer, is_safe in list(self.optimizers.items()):
-            if is_safe == can_split:
-                yield from ((optimizer, g, weight) for g in optimizer.param_groups for weight in g["params"])
+    def trained(self) -> Iterator[tuple[Optimizer, dict[str, Any], torch.Tensor]]:
+        for optimizer in list(self.optimizers):
+            yield from ((optimizer, g, weight) for g in optimizer.param_groups for weight in g["params"])
 
     def device(self) -> torch.device | None:
         """The accelerator that has any of the weights, or else the CPU."""
         with _compat.no_function_modes():
-            weights = (*self.weights(), *(weight for _, _, weight in self.trained(can_split=False)))
-            devices = [weight.device for weight in weights]
+            devices = [weight.device for weight in self.weights()]
         return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
 
 
@@ -136,6 +140,11 @@ class Inventory:
         self.by_address: dict[int, Entry] = {}
         self.by_key: dict[Key, Entry] = {}
         self.nbytes = self.largest_bytes = 0
+        #: Those whose place in the order of leaving may have changed. The mover takes them out.
+        self.unranked: dict[Entry, None] = {}
+        #: Weights and optimizer state that have been found, and may not be resident. `loading` takes them
+        #: out.
+        self.unseen: dict[Entry, None] = {}
         self._managed, self._device, self._watch = managed, device, watch
         weakref.finalize(self, _unwatch, self.by_address, watch).atexit = False
 
@@ -143,14 +152,24 @@ class Inventory:
         """A copy, since a storage can die at any allocation."""
         return list(self.by_address.values())
 
-    def scan(self) -> list[Entry]:
-        """Take in all that has changed. Return the entries that are no longer anyone's to manage."""
+    def scan(self, in_use: Container[int] = ()) -> list[Entry]:
+        """Take in all that has changed. Return the entries that are no longer anyone's to manage.
+
+        The storages at the addresses `in_use` are worth moving for as long as they last.
+        """
         found: set[Entry] = set()
         for weight in self._managed.weights():
             found.update(self.of_weight(weight), self.of_gradient(weight))
         for optimizer, _, weight in self._managed.trained():
             found.update(self.of_state(optimizer, weight))
-        lost = [entry for entry in self.entries() if entry not in found]
+        lost = []
+        for address, entry in list(self.by_address.items()):
+            if entry not in found and (storage := entry.storage()) is not None:
+                is_fit = storage.nbytes() == entry.nbytes and not _is_shared(storage)
+                if is_fit and (entry.is_temporary or address in in_use):
+                    entry.is_temporary, entry.may_be_busy = True, False
+                else:
+                    lost.append(entry)
         self.nbytes = sum(entry.nbytes for entry in self.entries())
         self.largest_bytes = max((entry.nbytes for entry in found), default=0)
         return lost
@@ -171,12 +190,22 @@ class Inventory:
             return next((part for part, storage in parts if storage is entry.storage()), None)
 
     def of_state(self, optimizer: Optimizer, weight: torch.Tensor) -> list[Entry]:
-        return self._add(Kind.OPTIMIZER, weight, list(optimizer.state.get(weight, {}).values()))
+        return self._add(Kind.OPTIMIZER, weight, _compat.tree_flatten(optimizer.state.get(weight, {}))[0])
+
+    def adopt(self, storage: torch.UntypedStorage, kind: Kind, key: Key | None = None) -> Entry | None:
+        """Manage an op's result. With a key, it can be expected in the next step."""
+        is_new = _compat.address_of(storage) not in self.by_address and not _is_shared(storage)
+        if not is_new or storage.device != self._device or storage.nbytes() < LEAST_BYTES:
+            return None
+        entry = self._new_entry(storage, kind, key or NO_KEY)
+        entry.is_temporary = True
+        return entry
 
     def sizes(self, *, homed: bool = False) -> StateBytes:
         sums = [0, 0, 0]
         for entry in self.entries():
-            sums[entry.kind] += entry.nbytes * (not homed or entry.home is not None)
+            if entry.kind is Kind.OPTIMIZER or not entry.is_temporary:
+                sums[entry.kind] += entry.nbytes * (not homed or entry.home is not None)
         return StateBytes(*sums)
 
     def aliased_bytes(self) -> int:
@@ -201,7 +230,7 @@ class Inventory:
         for optimizer, group, weight in self._managed.trained():
             nbytes = bytes_of(weight, self._device) * weight.requires_grad
             state_bytes = optimizers.least_state_bytes(optimizer, group, nbytes)
-            temporary_bytes = sum(optimizers.temporary_sizes(optimizer, group, weight, nbytes))
+            temporary_bytes = optimizers.temporary_bytes(optimizer, group, weight, nbytes)
             most_bytes = max(most_bytes, 2 * nbytes + state_bytes + temporary_bytes * with_temporaries)
         return most_bytes
 
@@ -218,20 +247,37 @@ class Inventory:
                 entry = self.by_address.get(address)
                 if not _can_move(kind, part, storage) or (entry is not None and entry.nbytes != nbytes):
                     continue
+                key = int(kind), id(weight), len(entries)
                 if entry is None:
-                    alive = weakref.ref(storage, functools.partial(_on_death, weakref.ref(self), address))
-                    key = int(kind), id(weight), len(entries)
-                    entry = Entry(key, kind, nbytes, alive, may_be_busy=True)
-                    self.by_address[address] = self.by_key[key] = entry
-                    self.nbytes += nbytes
-                    self._watch(address, True)
+                    entry = self._new_entry(storage, kind, key)
+                    entry.may_be_busy = True
+                    if kind is not Kind.GRADIENT:
+                        self.unseen[entry] = None
+                elif entry.is_temporary:
+                    if self.by_key.get(entry.key) is entry:
+                        del self.by_key[entry.key]
+                    entry.key, entry.kind, entry.is_temporary, entry.may_be_busy = key, kind, False, True
+                    self.by_key[key], self.unranked[entry] = entry, None
+                entry.is_frozen = entry.kind is Kind.WEIGHT and not weight.requires_grad
                 entries.append(entry)
         return entries
+
+    def _new_entry(self, storage: torch.UntypedStorage, kind: Kind, key: Key) -> Entry:
+        address = _compat.address_of(storage)
+        alive = weakref.ref(storage, functools.partial(_on_death, weakref.ref(self), address))
+        entry = self.by_address[address] = Entry(key, kind, storage.nbytes(), alive)
+        self.by_key[key], self.unranked[entry] = entry, None
+        self.nbytes += entry.nbytes
+        self._watch(address, True)
+        return entry
 
     def _forget(self, address: int) -> None:
         if (entry := self.by_address.pop(address, None)) is not None:
             self._watch(address, False)
             self.nbytes -= entry.nbytes
+            entry.rank = None
+            self.unranked.pop(entry, None)
+            self.unseen.pop(entry, None)
             if self.by_key.get(entry.key) is entry:
                 del self.by_key[entry.key]
 
@@ -246,9 +292,14 @@ def _on_death(reference: weakref.ref[Inventory], address: int, _: object) -> Non
         inventory._forget(address)
 
 
+def _is_shared(storage: torch.UntypedStorage) -> bool:
+    # Another process may use shared memory.
+    return aliases.is_kept(storage) or (storage.device.type == "cpu" and storage.is_shared())
+
+
 def _is_aliased(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    # Another process may use shared memory, and a GPU the very pages that were pinned.
-    return aliases.is_kept(storage) or (tensor.is_cpu and (storage.is_shared() or _is_pinned(tensor)))
+    # A GPU may use the very pages that were pinned.
+    return _is_shared(storage) or (tensor.is_cpu and _is_pinned(tensor))
 
 
 def _is_pinned(tensor: torch.Tensor) -> bool:
@@ -259,7 +310,7 @@ def _is_pinned(tensor: torch.Tensor) -> bool:
 
 
 def _can_move(kind: Kind, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    if not _compat.has_plain_storage(tensor) or storage.nbytes() < LEAST_BYTES:
+    if not _compat.has_plain_storage(tensor) or storage.nbytes() < LEAST_BYTES or storage in hollow:
         return False
     # bitsandbytes moves its paged state, and DDP uses its buckets.
     if getattr(tensor, "is_paged", False) or _is_aliased(tensor, storage):

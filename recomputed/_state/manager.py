@@ -1,18 +1,23 @@
 """Tells the pager where the training loop is, and what room the rest of the loop needs there.
 
-phase        AFTER_STEP         IN_BLOCK              BEFORE_STEP   IN_STEP
-loop         zero_grad, eval    forward, backward     clipping      optimizer.step
-stays free   the last block's   the monitor's margin  a little      a little
-order        none               the last block's      none          the optimizer's
+phase        AFTER_STEP         IN_BLOCK               BEFORE_STEP
+loop         zero_grad, eval    forward, backward      clipping, optimizer.step
+stays free   the last block's   the monitor's margin   a little
+order        the last gap's     the last block's       the last gap's
+
+A *gap* lasts from the end of one block to the start of the next. Wherever an optimizer steps or state is
+loaded, only a little stays free.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
-import threading
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -22,55 +27,56 @@ from offload.homes import Homes, Place
 from recomputed import _compat
 from recomputed._budget.limit import Limit
 from recomputed._errors import warn_at_caller
-from recomputed._native.uses import Use, Uses
+from recomputed._native import uses
 from recomputed._plan.share import StateBytes
-from recomputed._state import shortage, signals, split_step, stepping
-from recomputed._state.inventory import Inventory, Managed
+from recomputed._state import loading, optimizers, partial_gradients, shortage, signals
+from recomputed._state.inventory import Inventory, Kind, Managed, bytes_of
+from recomputed._state.listener import Listener
 from recomputed._state.order import Order
 from recomputed._state.pager import Pager
 from recomputed._state.sharing import Sharing
-from recomputed._state.watcher import NEAR_BYTES, Watcher
+from recomputed._state.watcher import NEAR_BYTES
 
-# An op that gets more storages than this works through a list, as `_foreach_mul_` does.
-_MOST_AT_ONCE = 8
 # These are shares of the room that the rest of the process leaves.
 _AHEAD_SHARE, _MARGIN_SHARE, _ACTIVATION_SHARE = 1 / 32, 1 / 12, 1 / 4
 # How full closing may leave the device.
 _CLOSING_SHARE = 0.9
+# A step is left alone if there is room for so many copies of its parameters, or twice that while it has no
+# state.
+_ROOMY_COPIES = 4
 
 
 class Phase(enum.Enum):
     AFTER_STEP = enum.auto()
     IN_BLOCK = enum.auto()
     BEFORE_STEP = enum.auto()
-    IN_STEP = enum.auto()
 
 
 class Manager:
     def __init__(self, managed: Managed, device: Device, homes: Homes, limit: Limit) -> None:
         self.homes, self._managed, self._device, self._limit = homes, managed, device, limit
-        self._uses = Uses()
-        self._inventory = Inventory(managed, device.torch_device, self._uses.watch)
+        self._inventory = Inventory(managed, device.torch_device, uses.watch)
         own = weakref.proxy(self)
         self._pager = Pager(
-            device, homes, self._inventory, lambda: own._taken_bytes(), lambda: own._set_listening(True)
+            device, homes, self._inventory, lambda: own._taken_bytes(), lambda: own._start_paging()
         )
-        self.sharing = Sharing(self._pager)
-        #: Whether any storage has a home.
-        self.is_paging = False
-        self._watcher = Watcher(self._pager)
+        self.listener, self.sharing = Listener(self._pager), Sharing(self._pager)
         self._phase = Phase.AFTER_STEP
-        #: By whether the block began with gradients, which it then adds to.
-        self._orders = {False: Order(), True: Order()}
-        #: The same for the running block, until its order has been learned.
-        self._had_gradients: bool | None = None
+        #: For each kind of block, and under `None` for a gap.
+        self._orders: dict[object, Order] = {}
+        #: For the running block: whether it began with gradients, which it then adds to, and with an update.
+        self._kind_of_block: object = None
         #: What the rest of the process leaves of `total` between steps, and what a block needs of that.
         self._room_bytes = self._block_bytes = 0
         self._fetched_before = self._sent_before = 0
         self._homed = StateBytes()
-        self._has_warned = False
-        #: Its ops get only what the step has asked for already.
-        self._stepping_thread: int | None = None
+        self._has_warned = self._is_stepping = False
+        #: By `id`, the optimizers that have stepped since everything was last looked at.
+        self._stepped: set[int] = set()
+
+    @property
+    def is_paging(self) -> bool:
+        return self.listener.wants_reads
 
     # For the report. Both are since the last block began.
 
@@ -83,38 +89,38 @@ class Manager:
     def sent_bytes(self) -> int:
         return self.homes.sent_bytes - self._sent_before
 
-    # The loop
+    # Loading and saving
 
-    def take_stock(self) -> None:
-        """After the user has handed something over, or loaded it. Raises if the loop cannot fit."""
+    def take_stock(self, coming: Inventory | None = None) -> None:
+        """After the user has handed something over, or loaded it. Raises if the loop cannot fit.
+
+        `coming` is what is about to be moved to the device.
+        """
         pager = self._pager
         with pager.working() as can_work:
             if can_work:
                 self._scan()
                 pager.take_over()
                 self._scan()
-                self._reserve(self._inventory.sizes_to_come())
+                self._reserve(coming)
                 self._settle()
-                if self._device.used_bytes() > pager.total_bytes:
+                self.listener.refresh()
+                if self._device.used_bytes() + pager.absent_bytes > pager.total_bytes:
                     raise shortage.error(pager, self._inventory.sizes())
+        self.listener.look_for_unheard_code()
 
-    def begin_block(self) -> None:
-        with self._pager.working():
-            self._scan()
-            self.sharing.begin_block()
-            self._had_gradients, self._homed = self._inventory.sizes().gradients > 0, StateBytes()
-            self._fetched_before, self._sent_before = self.homes.fetched_bytes, self.homes.sent_bytes
-            self._enter(Phase.IN_BLOCK, self._orders[self._had_gradients])
+    @contextlib.contextmanager
+    def loading(self, kind: Kind) -> Iterator[None]:
+        """Around code that puts state on the device. Each tensor makes room for the next."""
+        with self.listener.making(kind):
+            yield
+        self.take_stock()
 
-    def end_block(self) -> None:
-        with self._pager.working() as can_work:
-            if can_work and self._phase is Phase.IN_BLOCK:
-                self._learn_order()
-                has_optimizer = any(self._managed.optimizers.values())
-                self._enter(Phase.BEFORE_STEP if has_optimizer else Phase.AFTER_STEP)
-                if not has_optimizer:
-                    self._pager.mover.count_step()
-                self._check_tier()
+    def load(self, optimizer: Optimizer, load: Callable[[], Any]) -> Any:
+        with self.loading(Kind.OPTIMIZER):
+            result = load()
+            loading.detach_from_file(optimizer)
+        return result
 
     def before_saving(self) -> None:
         """A checkpoint must not get bytes that the disk has lost, or may yet lose."""
@@ -122,15 +128,44 @@ class Manager:
             if can_work:
                 self._check_tier(flushes=True)
 
-    def leave_in_place(self, storage: torch.UntypedStorage) -> None:
-        """It comes back first if there is room, and else stays in its home."""
+    # Blocks
+
+    def begin_block(self) -> None:
         pager = self._pager
+        self.listener.look_for_unheard_code()
         with pager.working():
-            if (entry := self._inventory.by_address.get(_compat.address_of(storage))) is not None:
-                pager.mover.land()
-                pager.use([entry])
-                pager.mover.bring_back(entry)
-                self._inventory.remove([entry])
+            if pager.keys and self._phase is Phase.AFTER_STEP:
+                self._orders[None] = Order(pager.keys, pager.need_bytes)
+            if self._stepped or not self._managed.optimizers:
+                pager.mover.count_step()
+            self._scan()
+            loading.bring_in(pager)
+            self.sharing.begin_block()
+            self._kind_of_block = self._inventory.sizes().gradients > 0, bool(self.listener.deferred.tasks)
+            self._homed = StateBytes()
+            self._fetched_before, self._sent_before = self.homes.fetched_bytes, self.homes.sent_bytes
+            self._enter(Phase.IN_BLOCK)
+
+    def end_block(self) -> None:
+        pager = self._pager
+        with pager.working() as can_work:
+            if can_work and self._phase is Phase.IN_BLOCK:
+                if pager.keys:
+                    self._orders[self._kind_of_block] = Order(pager.keys, pager.need_bytes)
+                    self._block_bytes = max(pager.need_bytes) - (pager.total_bytes - self._room_bytes)
+                    self.sharing.traffic_bytes = self.homes.fetched_bytes - self._fetched_before
+                is_due = self._managed.optimizers and not self._stepped
+                self._enter(Phase.BEFORE_STEP if is_due else Phase.AFTER_STEP)
+                self._check_tier()
+
+    def in_backward(self, roots: Iterable[object]) -> contextlib.AbstractContextManager[None]:
+        """Around a backward from these tensors."""
+        self.listener.finish()
+        with self._pager.working():
+            self._pager.mover.let_go()  # On a GPU, another thread runs it.
+            if not self.is_paging and self._pager.free_bytes > 2 * self._inventory.nbytes:
+                return contextlib.nullcontext()
+        return partial_gradients.heard_of(roots, self.listener.adopt_part)
 
     def adopt_gradient(self, weight: torch.Tensor) -> None:
         pager = self._pager
@@ -139,55 +174,79 @@ class Manager:
                 # The next gradient needs room too, and no monitor may be watching.
                 pager.shed(self._inventory.largest_bytes - pager.free_bytes)
 
-    def step(self, optimizer: Optimizer) -> None:
+    # The optimizer's step
+
+    def step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """The lock is not held while the optimizer runs: a collective's thread may come to need it."""
-        if self.homes.pid != os.getpid():
-            split_step.step_whole(optimizer)
-            return
-        with signals.put_off():
-            self._step(optimizer)
+        if self.homes.pid != os.getpid() or self._is_stepping:
+            return step(optimizer, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+
+            def outside(closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                stack.close()
+                loss = closure(*args, **kwargs)
+                stack.enter_context(self._stepping(optimizer))
+                return loss
+
+            if args and callable(args[0]):
+                args = functools.partial(outside, args[0]), *args[1:]
+            elif callable(kwargs.get("closure")):
+                kwargs["closure"] = functools.partial(outside, kwargs["closure"])
+            stack.enter_context(self._stepping(optimizer))
+            result = step(optimizer, *args, **kwargs)
         self._warn_of_failure()
+        return result
 
-    def _step(self, optimizer: Optimizer) -> None:
-        pager, was_in_block = self._pager, self._phase is Phase.IN_BLOCK
+    @contextlib.contextmanager
+    def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Its work is in proportion to this optimizer's parameters, since each parameter may have one."""
+        pager, weights = (
+            self._pager,
+            [weight for group in optimizer.param_groups for weight in group["params"]],
+        )
         try:
-            self._stepping_thread = threading.get_ident()
-            with pager.working():
-                parts = self._begin_step(optimizer)
-            if parts is None:
-                split_step.step_whole(optimizer)
-            else:
-                stepping.step_in_parts(pager, optimizer, parts)
-            with pager.working():
-                self._inventory.scan()
-                pager.mover.count_step()
-                self._enter(Phase.AFTER_STEP)
-                self._settle()
-                self._check_tier()
+            with signals.put_off():
+                self._is_stepping = True
+                self._begin_step(optimizer)
+                with self._listening_to(optimizer, weights):
+                    yield
+                with pager.working():
+                    for weight in weights:
+                        self._inventory.of_state(optimizer, weight)
+                    pager.mover.let_go()
+                    self._settle()
+                    self._check_tier()
         finally:
-            self._stepping_thread = None
-            with pager.working():
-                self._enter(Phase.IN_BLOCK if was_in_block else Phase.AFTER_STEP)
+            self._is_stepping = False
 
-    def _begin_step(self, optimizer: Optimizer) -> list[split_step.Part] | None:
-        """`None` if the whole step has room."""
-        self._learn_order()
-        self._enter(Phase.IN_STEP)
-        self._scan()
-        parts = split_step.split(optimizer, self._device.torch_device, self._pager.ahead_bytes)
-        if not stepping.needs_parts(self._pager, parts):
-            return None
-        sizes, new_bytes = self._inventory.sizes(), sum(part.new_bytes for part in parts)
-        self._reserve(sizes._replace(optimizer=sizes.optimizer + new_bytes))
-        return parts
+    def _listening_to(
+        self, optimizer: Optimizer, weights: list[torch.Tensor]
+    ) -> contextlib.AbstractContextManager[None]:
+        nbytes = sum(bytes_of(each, self._device.torch_device) for each in weights if each.grad is not None)
+        copies = _ROOMY_COPIES * (1 if optimizer.state else 2)
+        if not self.is_paging and copies * nbytes <= self._pager.free_bytes:
+            return contextlib.nullcontext()
+        uses_only_ops = optimizers.is_torchs_own(optimizer) and not _compat.dynamo_callback()
+        return self.listener.making(Kind.OPTIMIZER, uses_only_ops=uses_only_ops)
+
+    def _begin_step(self, optimizer: Optimizer) -> None:
+        is_first = self._phase is Phase.BEFORE_STEP or id(optimizer) in self._stepped
+        if is_first and self._phase is not Phase.IN_BLOCK:
+            self.listener.look_for_unheard_code()
+            with self._pager.working():
+                self._scan()
+                self._reserve()
+                loading.bring_in(self._pager)
+                self._phase, self._homed = Phase.AFTER_STEP, self.homed_bytes
+        self._stepped.add(id(optimizer))
 
     def close(self, *, brings_back: bool) -> None:
         pager = self._pager
+        self.listener.finish()
         with pager.working() as can_work:
             if not can_work:
                 return
             pager.mover.land()
-            self._set_listening(False)
             spare_bytes = _CLOSING_SHARE * self._device.capacity_bytes() - self._device.used_bytes()
             for entry in sorted(self._inventory.entries(), key=lambda entry: -entry.kind):
                 spare_bytes -= entry.nbytes * (entry.place is Place.AWAY)
@@ -195,40 +254,40 @@ class Manager:
                     pager.mover.bring_back(entry)
             self._inventory.remove(self._inventory.entries())
             self.homes.release_unused()
-        self._watcher.close()
+        self.listener.close()
 
-    def _enter(self, phase: Phase, order: Order | None = None) -> None:
-        self._pager.follow(order or Order())
+    def _start_paging(self) -> None:
+        if not self.is_paging:
+            self.listener.refresh(is_paging=True)
+
+    def _enter(self, phase: Phase) -> None:
+        self.listener.in_block = in_block = phase is Phase.IN_BLOCK
+        self._pager.follow(self._orders.get(self._kind_of_block if in_block else None) or Order())
         self._phase, self._homed = phase, self.homed_bytes
-        self._set_listening(bool(self.homes.all))
+        self.listener.refresh()
         # An op on all gradients holds them as a collective would, so the question is settled before it.
         for entry in self._inventory.entries():
             self._pager.mover.is_idle(entry)
 
-    def _learn_order(self) -> None:
-        pager, had_gradients, self._had_gradients = self._pager, self._had_gradients, None
-        if pager.keys and had_gradients is not None:
-            self._orders[had_gradients] = Order(pager.keys, pager.need_bytes)
-            self._block_bytes = max(pager.need_bytes) - (pager.total_bytes - self._room_bytes)
-            self.sharing.traffic_bytes = self.homes.fetched_bytes - self._fetched_before
-
     def _scan(self) -> None:
         pager = self._pager
+        self._stepped.clear()
         pager.mover.land()
         self.homes.recount()
-        lost = self._inventory.scan()
+        lost = self._inventory.scan(self.listener.deferred.tasks)
         for entry in lost:
             pager.mover.bring_back(entry)
         self._inventory.remove(lost)
         self._check_tier()
         self._warn_of_failure()
         pager.total_bytes, pager.mover.failure = self._limit.total_bytes(), None
+        pager.absent = loading.find_absent(pager)
+        pager.absent_bytes = sum(pager.absent.values())
         if self.homes.sweeping_bytes:
             pager.sweep()  # After a fork, the old file lasts until all have left it.
         pager.clean()
         self._room_bytes = max(pager.total_bytes - pager.rest_bytes, 0)
-        # A power of two, so that the optimizer's parts are the same from step to step.
-        pager.ahead_bytes = 1 << int(self._room_bytes * _AHEAD_SHARE).bit_length() >> 1
+        pager.ahead_bytes = int(self._room_bytes * _AHEAD_SHARE)
 
     def _check_tier(self, *, flushes: bool = False) -> None:
         try:
@@ -241,12 +300,17 @@ class Manager:
                 "may be out of date. Resume from the last checkpoint, with another disk_dir."
             ) from None
 
-    def _reserve(self, sizes: StateBytes) -> None:
+    def _reserve(self, coming: Inventory | None = None) -> None:
         """Claim the tier's space before anything moves, or raise."""
-        pager, largest_bytes = self._pager, self._inventory.largest_bytes
-        excess_bytes = sum(sizes) - self._room_bytes
-        if excess_bytes > self.homes.capacity_bytes or self._room_bytes < pager.least_bytes:
-            raise shortage.error(pager, sizes)
+        pager, inventories = self._pager, list(filter(None, (self._inventory, coming)))
+        sizes = StateBytes(*map(sum, zip(*(each.sizes_to_come() for each in inventories), strict=True)))
+        largest_bytes, excess_bytes = (
+            max(each.largest_bytes for each in inventories),
+            sum(sizes) - self._room_bytes,
+        )
+        least_bytes = max(pager.least_bytes, largest_bytes)
+        if excess_bytes > self.homes.capacity_bytes or self._room_bytes < least_bytes:
+            raise shortage.error(pager, sizes, least_bytes)
         # Activations can be recomputed, so they get the tier only as far as the state is unlikely to need it.
         likely_bytes = excess_bytes + int(self._room_bytes * _ACTIVATION_SHARE) + largest_bytes
         self.homes.claim(min(likely_bytes, sum(sizes)))
@@ -257,17 +321,20 @@ class Manager:
             raise shortage.error(pager, sizes) from None
 
     def _settle(self) -> None:
-        self._pager.clean()
-        self._pager.shed(-self._pager.free_bytes)
-        self._pager.mover.land()
+        pager = self._pager
+        loading.bring_in(pager)
+        pager.clean()
+        pager.shed(-pager.free_bytes)
+        pager.mover.land()
 
     def _taken_bytes(self) -> int:
-        if self._phase is Phase.IN_BLOCK and (monitor := self._limit.monitor) is not None:
+        is_making = self._is_stepping or self.listener.is_making
+        if self._phase is Phase.IN_BLOCK and not is_making and (monitor := self._limit.monitor) is not None:
             return self._device.used_bytes() + monitor.margin_bytes + (self.sharing.extra.nbytes or 0)
         margin_bytes = min(int(self._room_bytes * _MARGIN_SHARE), NEAR_BYTES)
-        if self._phase is Phase.AFTER_STEP:
-            # An evaluation may come next, and nothing says how much it needs. The gradients are about to go.
-            margin_bytes = max(margin_bytes, self._block_bytes - self._pager.gradient_bytes_here())
+        if self._phase is Phase.AFTER_STEP and not is_making:
+            # An evaluation may be running, and nothing says how much it needs.
+            margin_bytes = max(margin_bytes, self._block_bytes)
         return self._device.used_bytes() + margin_bytes
 
     def _warn_of_failure(self) -> None:
@@ -276,40 +343,3 @@ class Manager:
             warn_at_caller(
                 f"{self.sharing.advice()} Nothing is lost, but the loop may be slower, or pass total."
             )
-
-    # Uses
-
-    def _set_listening(self, is_listening: bool) -> None:
-        if is_listening != self.is_paging:
-            self._uses.set_listening(self, is_listening)
-            self.is_paging = self._pager.mover.hears_uses = is_listening
-        is_announced = self._phase in (Phase.IN_STEP, Phase.IN_BLOCK)
-        self._watcher.set(is_listening and not (self.homes.copies or is_announced))
-
-    def hear(self, use: Use, addresses: list[int], first_count: int) -> bool:
-        if threading.get_ident() == self._stepping_thread:
-            return True
-        pager, found = self._pager, list(map(self._inventory.by_address.get, addresses))
-        entries = list(dict.fromkeys(filter(None, found)))
-        with pager.working() as can_work:
-            if not (can_work and entries):
-                return bool(entries) and use.is_kernel
-            for entry in entries:
-                entry.may_be_busy |= use.is_collective
-            if not use.is_kernel:
-                pager.mover.expose_gradients(entries)
-            is_list = len(entries) > _MOST_AT_ONCE
-            if is_list and not self.homes.copies:
-                # On a CPU such an op mostly calls another for each tensor.
-                self._watcher.set(True)
-                return False
-            written = list(filter(None, found[:first_count])) if use.writes else ()
-            if self._phase is Phase.IN_BLOCK:
-                pager.use(entries, written, is_list=is_list)
-                return use.is_kernel
-            pager.clean()
-            with pager.sparing_small_results() if is_list else contextlib.nullcontext():
-                pager.use(entries, written, is_list=is_list)
-            # The program's own code is next, and may use them in ways that are not heard of.
-            pager.mover.land()
-            return use.is_kernel

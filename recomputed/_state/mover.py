@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import heapq
+import itertools
 import threading
 from collections.abc import Callable, Collection, Sequence
 
@@ -10,13 +13,17 @@ from offload.errors import is_out_of_memory, suppress_out_of_memory
 from offload.homes import Homes, NotOurs, Place
 from recomputed import _compat
 from recomputed._state import aliases
-from recomputed._state.inventory import Entry, Inventory, Kind
+from recomputed._state.inventory import NO_KEY, Entry, Inventory, Kind
 from recomputed._state.order import Order
 
 # What a thread's last two ops were given stays, since their kernels may be running, or yet to be launched.
 _RECENT_USES = 2
+# So do the last storages whose pointers it has taken, for a kernel that is no op.
+_RECENT_POINTERS = 32
 # A home is given up when its storage has stayed on the device for this many steps.
 _IDLE_STEPS = 3
+
+_serials = itertools.count()
 
 
 class Mover:
@@ -27,12 +34,26 @@ class Mover:
         self.failure: str | None = None
         #: Whether every op on a storage is heard of.
         self.hears_uses = False
+        #: Whether every write is, too: the process has no code that could reach a tensor in another way.
+        self.hears_writes = False
         #: Whether the plan has too little room for all the weights when backward begins.
         self.weights_have_to_leave = False
         self._clock = self._steps = 0
         #: By thread.
         self._recent: dict[int, list[Collection[Entry]]] = {}
+        self._pointed_at: collections.deque[Entry] = collections.deque(maxlen=_RECENT_POINTERS)
         self._moving: dict[Entry, None] = {}
+        #: A heap of those that may be here, by rank. An item is stale once its entry has another rank.
+        self._ranking: list[tuple[tuple[float, ...], Entry]] = []
+
+    def follow(self, order: Order) -> None:
+        self.land()
+        self.let_go()
+        self.forget_pointers()
+        self.order = order
+        order.restart()
+        self._ranking.clear()
+        self._inventory.unranked.update(dict.fromkeys(self._inventory.entries()))
 
     # What has to stay
 
@@ -42,6 +63,21 @@ class Mover:
         self._recent[thread] = [*self._recent.get(thread, ()), entries][-_RECENT_USES:]
         for entry in entries:
             entry.used_at = self._clock
+
+    def hold_for_pointer(self, entry: Entry) -> None:
+        """It stays where it is, here or away, until the next op."""
+        self._land(entry)
+        self._pointed_at.append(entry)
+
+    def forget_pointers(self) -> None:
+        self._pointed_at.clear()
+
+    @property
+    def held(self) -> set[Entry]:
+        return {
+            *self._pointed_at,
+            *(entry for uses in self._recent.values() for use in uses for entry in use),
+        }
 
     def let_go(self) -> None:
         """This thread's kernels have been launched, as have those of any thread that Python does not know."""
@@ -93,23 +129,46 @@ class Mover:
         nbytes -= sum(entry.nbytes for entry in leaving)
         if nbytes <= 0:
             return leaving
-        kept = {*spared, *(entry for uses in self._recent.values() for use in uses for entry in use)}
-        here = (entry for entry in self._inventory.entries() if entry.place is Place.HERE)
-        for entry in sorted((entry for entry in here if entry not in kept), key=self._turn_to_leave):
-            may_go = takes_weights or entry.kind is not Kind.WEIGHT or entry.home is not None
-            if may_go and self.is_idle(entry) and self._send(entry):
+        kept, stayed = {*spared, *self.held}, []
+        self._update_ranking()
+        while self._ranking and nbytes > 0:
+            rank, entry = self._ranking[0]
+            is_candidate = rank is entry.rank and entry.place is Place.HERE
+            if is_candidate and entry.kind is Kind.WEIGHT and entry.home is None and not takes_weights:
+                break
+            heapq.heappop(self._ranking)
+            if is_candidate and entry not in kept and self.is_idle(entry) and self._send(entry):
                 leaving.append(entry)
-                if (nbytes := nbytes - entry.nbytes) <= 0:
-                    break
+                nbytes -= entry.nbytes
+            elif is_candidate:
+                stayed.append((rank, entry))
+        for item in stayed:
+            heapq.heappush(self._ranking, item)
         return leaving
+
+    def _update_ranking(self) -> None:
+        if len(self._ranking) > 4 * len(self._inventory.by_address):
+            self._ranking = sorted(item for item in self._ranking if item[0] is item[1].rank)
+        unranked = self._inventory.unranked
+        while unranked:
+            entry, _ = unranked.popitem()
+            if entry.place is Place.HERE:
+                entry.rank = *self._turn_to_leave(entry), next(_serials)
+                heapq.heappush(self._ranking, (entry.rank, entry))
 
     def _turn_to_leave(self, entry: Entry) -> tuple[float, ...]:
         """Optimizer state, then gradients, then weights, and of each kind what is needed last."""
         # Weights that have to go at the turn anyway may as well go before gradients, which soon die.
         is_due = entry.kind is Kind.WEIGHT and entry.home is not None and self.weights_have_to_leave
         rank = Kind.GRADIENT - 0.5 if is_due and not self.order.is_to_come(entry.key) else entry.kind
+        # What an op has just made is likely to be used, and freed, at once.
+        position = 0 if entry.key == NO_KEY else self.order.position(entry.key)
         # The same ones go each time, or all would come to have homes.
-        return rank, entry.home is None, -self.order.distance(entry.key), entry.used_at
+        return rank, entry.home is None, -position, entry.used_at
+
+    def send_now(self, entry: Entry) -> None:
+        self._send(entry)
+        self._land(entry)
 
     def _send(self, entry: Entry) -> bool:
         storage, home = entry.storage(), entry.home
@@ -119,9 +178,11 @@ class Mover:
             if home is None:
                 self._before_new_home()
                 entry.last_home = home = self._homes.take(storage)
-                home.is_lasting = entry.kind is Kind.WEIGHT
+                home.is_lasting = entry.kind is Kind.WEIGHT and not entry.is_temporary
+                home.is_frozen, entry.is_unchanged = entry.is_frozen, False
             self._moving[entry], entry.sent_at = None, self._steps
-            home.send()
+            home.send(is_unchanged=entry.is_unchanged and self.hears_writes and not entry.is_exposed)
+            entry.is_unchanged = True
         except NotOurs:
             aliases.keep(storage)
             self._inventory.remove([entry])
@@ -140,12 +201,14 @@ class Mover:
         with suppress_out_of_memory():
             self._moving[entry] = None
             entry.home.fetch()
+            entry.is_unchanged = True
         return entry.place is Place.ARRIVING
 
     def hand_out(self, entry: Entry, *, writes: bool) -> None:
         if entry.home is not None:
+            entry.is_unchanged &= not writes
             entry.home.use(writes=writes)
-        self._moving.pop(entry, None)
+        self._note_still(entry)
 
     def land(self) -> None:
         for entry in list(self._moving):
@@ -154,12 +217,19 @@ class Mover:
     def _land(self, entry: Entry) -> None:
         if entry.home is not None:
             entry.home.land()
+        self._note_still(entry)
+
+    def _note_still(self, entry: Entry) -> None:
         self._moving.pop(entry, None)
+        if entry.rank is not None and entry.place is Place.HERE:
+            self._inventory.unranked[entry] = None
 
     def count_step(self) -> None:
         self._steps += 1
         for entry in self._inventory.entries():
-            if entry.place is Place.HERE and self._steps - entry.sent_at > _IDLE_STEPS:
+            # A frozen weight would have to be written again.
+            is_idle = self._steps - entry.sent_at > _IDLE_STEPS and not entry.is_frozen
+            if is_idle and entry.place is Place.HERE:
                 self.bring_back(entry)
         if not self._homes.all:
             self._homes.release_unused()
@@ -169,3 +239,4 @@ class Mover:
         if entry.home is not None:
             with suppress_out_of_memory(OffloadError):
                 entry.home.close()
+        self._note_still(entry)

@@ -1,4 +1,7 @@
-"""The optimizers that are known to update each parameter on its own, and what they allocate."""
+"""Guesses at what an optimizer will allocate, so that a loop that cannot fit is refused before it begins.
+
+Nothing else depends on these. An optimizer that is not listed is managed like any other.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +32,6 @@ _STATE: dict[str, Callable[[_Group], float]] = {
     "transformers.optimization.Adafactor": lambda group: group["beta1"] is not None,
     "bitsandbytes.optim.optimizer.Optimizer8bit": lambda group: 1 / 4,
 }
-_LIBRARIES = (
-    "torch.optim",
-    "transformers.optimization",
-    "bitsandbytes.optim.",
-    "builtins",
-)
 # Beside its state, a step holds about this many copies of what it updates. A quantized one works in fp32.
 _TEMPORARIES, _QUANTIZED_TEMPORARIES = 3, 8
 
@@ -45,27 +42,30 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
     return unwrapped(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
 
-def can_split(optimizer: Optimizer) -> bool:
-    """Whether steps over parts of its parameters come to the same as one step over all."""
-    added = (kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith(_LIBRARIES))
-    # A method of its own may couple parameters. torch puts a wrapper of the inherited `step` on each class.
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """Whether it is known to reach its tensors through torch's ops alone."""
+    added = (
+        kind
+        for kind in type(optimizer).__mro__
+        if not kind.__module__.startswith(("torch.optim", "builtins"))
+    )
+    # torch puts a wrapper of the inherited `step` on each class.
     has_own_methods = any(
         inspect.isfunction(member) and name not in ("__init__", "step")
         for kind in added
         for name, member in vars(kind).items()
     )
-    is_differentiable = any(group.get("differentiable") for group in optimizer.param_groups)
-    return _author_of_step(optimizer) in _STATE and not (has_own_methods or is_differentiable)
+    return _author_of_step(optimizer).startswith("torch.optim.") and not has_own_methods
 
 
 def least_state_bytes(optimizer: Optimizer, group: _Group, parameter_bytes: int) -> int:
     return int(_STATE.get(_author_of_step(optimizer), lambda group: 0)(group) * parameter_bytes)
 
 
-def temporary_sizes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor, nbytes: int) -> list[int]:
+def temporary_bytes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor, nbytes: int) -> int:
     if not _author_of_step(optimizer).startswith("torch.optim."):
-        return [nbytes * 4 // min(parameter.element_size(), 4)] * _QUANTIZED_TEMPORARIES
-    return [] if group.get("fused") else [nbytes] * _TEMPORARIES
+        return nbytes * 4 // min(parameter.element_size(), 4) * _QUANTIZED_TEMPORARIES
+    return 0 if group.get("fused") else nbytes * _TEMPORARIES
 
 
 def _author_of_step(optimizer: Optimizer) -> str:

@@ -42,8 +42,12 @@ class Order:
         at = bisect.bisect_left(positions, self._next)
         return (positions[at] if at < len(positions) else len(self._keys) + positions[0]) - self._next
 
+    def position(self, key: Key) -> float:
+        """That of its next use. Unlike the distance, it stays the same until then."""
+        return self._next + self.distance(key)
+
     def is_to_come(self, key: Key) -> bool:
-        return self._next + self.distance(key) < len(self._keys)
+        return self.position(key) < len(self._keys)
 
     def upcoming(self) -> Iterator[Key]:
         return map(self._keys.__getitem__, range(self._next, len(self._keys)))

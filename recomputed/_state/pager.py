@@ -8,15 +8,20 @@ and never bytes.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+import torch
+
 from offload import Device, OffloadError
 from offload.errors import suppress_out_of_memory
 from offload.homes import Homes, Place, occupied, turn
-from recomputed._state.inventory import Entry, Inventory, Key, Kind
+from recomputed import _compat
+from recomputed._state import signals
+from recomputed._state.inventory import NO_KEY, Entry, Inventory, Key, Kind
 from recomputed._state.mover import Mover
 from recomputed._state.order import Order
 
@@ -24,7 +29,9 @@ _MOST_RECORDED_USES = 200_000
 # Freed memory and stray pages are looked for when the rest of the process has grown by this much.
 _CLEAN_BYTES = 2 << 20
 #: Room for norms, counters and the like.
-SMALL_RESULTS_BYTES = 1 << 20
+_SMALL_RESULTS_BYTES = 1 << 20
+# One parameter's update comes back to its tensors within this many ops.
+_UPDATE_OPS = 12
 
 
 class Pager:
@@ -45,6 +52,12 @@ class Pager:
         #: The uses so far, and the room that the rest needed at each.
         self.keys: list[Key] = []
         self.need_bytes: list[int] = []
+        #: What has no home, and is not resident either. See `loading`.
+        self.absent: dict[Entry, int] = {}
+        self.absent_bytes = 0
+        #: Truthy while a signal's handler could not be given a finished update in the middle of this work.
+        self.unfinished: Collection[object] = ()
+        self._updating: collections.deque[Sequence[Entry]] = collections.deque(maxlen=_UPDATE_OPS)
         self._clean_bytes = 0
         self._is_working = False
 
@@ -54,7 +67,7 @@ class Pager:
         if self.homes.pid != os.getpid():
             yield False
             return
-        with turn.lock:
+        with signals.put_off() if self.unfinished else contextlib.nullcontext(), turn.lock:
             was_working = self._is_working
             try:
                 self._is_working = True
@@ -70,7 +83,7 @@ class Pager:
 
     @property
     def here_bytes(self) -> int:
-        return self.inventory.nbytes - self.homes.away_bytes
+        return self.inventory.nbytes - self.homes.away_bytes - self.absent_bytes
 
     @property
     def movable_bytes(self) -> int:
@@ -89,20 +102,12 @@ class Pager:
     def free_bytes(self) -> int:
         return self.total_bytes - self._taken_bytes()
 
-    def gradient_bytes_here(self) -> int:
-        return sum(
-            entry.nbytes
-            for entry in self.inventory.entries()
-            if entry.kind is Kind.GRADIENT and entry.place is not Place.AWAY
-        )
-
     # Uses
 
     def follow(self, order: Order) -> None:
-        self.mover.land()
-        self.mover.let_go()
-        self.mover.order, self.keys, self.need_bytes = order, [], []
-        order.restart()
+        self.mover.follow(order)
+        self.keys, self.need_bytes = [], []
+        self._updating.clear()
 
     def use(
         self,
@@ -111,6 +116,7 @@ class Pager:
         extra_bytes: int = 0,
         *,
         is_list: bool = False,
+        spared: Collection[Entry] = (),
     ) -> None:
         """A kernel is about to get these, and to allocate `extra_bytes`. No weight leaves for a list."""
         mover, order = self.mover, self.mover.order
@@ -124,20 +130,58 @@ class Pager:
             extra_bytes = max(extra_bytes, order.bytes_until_next - need_bytes)
         free_bytes -= extra_bytes
         ahead, away = self._upcoming(), [entry for entry in entries if entry.place is Place.AWAY]
+        spared = {*spared, *ahead}
         # All copies start now, and each fetch waits only for those that make its own room.
-        mover.send_ahead(sum(entry.nbytes for entry in away) - free_bytes, ahead)
+        mover.send_ahead(sum(entry.nbytes for entry in away) - free_bytes, spared)
         free_up = functools.partial(mover.free_up, takes_weights=False) if is_list else mover.free_up_anyhow
-        free_bytes += free_up(-free_bytes, ahead)
+        free_bytes += free_up(-free_bytes, spared)
         for entry in away:
-            free_bytes += free_up(entry.nbytes - free_bytes, ahead)
+            free_bytes += free_up(entry.nbytes - free_bytes, spared)
             # With no room, a kernel does better to read it in place than to pass the budget.
             if not self.homes.copies or self._fetch(entry, free_bytes):
                 free_bytes -= entry.nbytes
         for entry in entries:
             mover.hand_out(entry, writes=entry in written)
-        free_bytes = self._fetch_ahead(ahead, free_bytes)
+        free_bytes = self._fetch_ahead(ahead, spared, free_bytes)
         growth_bytes = max(order.most_bytes_to_come - need_bytes - extra_bytes, 0)
-        mover.send_ahead(self.ahead_bytes + growth_bytes - free_bytes, ahead)
+        mover.send_ahead(self.ahead_bytes + growth_bytes - free_bytes, spared)
+
+    def use_for_update(self, entries: Sequence[Entry], written: Collection[Entry], sizes: list[int]) -> None:
+        """Like `use`, for an op that must not run out of memory, and will allocate tensors of these sizes."""
+        self.clean()
+        self.mover.let_go()
+        self.use(entries, written, sum(sizes), spared=self._in_update)
+        self._updating.append(entries)
+        # The op has no cap, and finds these blocks, which had one. One block for all would not do: the
+        # allocator never cuts a small tensor from a large block.
+        while sizes and self.device.is_accelerator:
+            with suppress_out_of_memory(), self.device.capped(self.total_bytes):
+                list(map(self.device.allocate, [*sizes, _SMALL_RESULTS_BYTES]))
+                return
+            if not self.shed(max(sum(sizes), self.ahead_bytes)):
+                return
+
+    @property
+    def _in_update(self) -> list[Entry]:
+        return [entry for entries in self._updating for entry in entries]
+
+    def adopt(self, storage: torch.UntypedStorage, kind: Kind, key: Key | None = None) -> Entry | None:
+        """Manage an op's result, and make room for one more of that size."""
+        entry = self.inventory.adopt(storage, kind, key)
+        if entry is not None:
+            self.mover.hold([entry])
+            self._updating.append([entry])
+            self.shed(entry.nbytes - self.free_bytes)
+        return entry
+
+    def give_up(self, storage: torch.UntypedStorage) -> None:
+        """It comes back first if there is room, and else stays in its home."""
+        if (entry := self.inventory.by_address.get(_compat.address_of(storage))) is not None:
+            if entry.home is not None:
+                self.mover.land()
+                self.shed(entry.nbytes * (entry.place is Place.AWAY) - self.free_bytes)
+                self.mover.bring_back(entry)
+            self.inventory.remove([entry])
 
     @contextlib.contextmanager
     def sparing_small_results(self) -> Iterator[None]:
@@ -148,7 +192,7 @@ class Pager:
         _held = None
         if self.homes.copies:
             with suppress_out_of_memory(), self.device.capped(self.total_bytes):
-                _held = self.device.allocate(SMALL_RESULTS_BYTES)
+                _held = self.device.allocate(_SMALL_RESULTS_BYTES)
         yield
 
     def note_usage(self, nbytes: int) -> None:
@@ -157,7 +201,7 @@ class Pager:
 
     def _record(self, entries: Sequence[Entry], need_bytes: int) -> None:
         for entry in entries:
-            if self.keys[-1:] != [entry.key]:
+            if entry.key != NO_KEY and self.keys[-1:] != [entry.key]:
                 self.mover.order.advance(entry.key)
                 if len(self.keys) < _MOST_RECORDED_USES:
                     self.keys.append(entry.key)
@@ -174,15 +218,16 @@ class Pager:
                 nbytes += entry.nbytes
         return found
 
-    def _fetch_ahead(self, ahead: Collection[Entry], free_bytes: int) -> int:
+    def _fetch_ahead(self, ahead: Collection[Entry], spared: Collection[Entry], free_bytes: int) -> int:
         """Return the room that is left."""
-        mover = self.mover
-        for entry in (entry for entry in ahead if entry.place is Place.AWAY):
+        # A kernel may be about to write one that is held, in its home.
+        mover, held = self.mover, self.mover.held
+        for entry in (entry for entry in ahead if entry.place is Place.AWAY and entry not in held):
             if not self.homes.copies:
                 mover.fetch(entry)
             elif not entry.is_exposed:
                 lacking_bytes = entry.nbytes - free_bytes
-                free_bytes += mover.free_up(lacking_bytes, ahead, takes_weights=mover.weights_have_to_leave)
+                free_bytes += mover.free_up(lacking_bytes, spared, takes_weights=mover.weights_have_to_leave)
                 if not self._fetch(entry, free_bytes):
                     break
                 free_bytes -= entry.nbytes
@@ -198,7 +243,18 @@ class Pager:
 
     def shed(self, nbytes: int) -> int:
         """Free that much, as far as that can be done. Return how much."""
-        return self.mover.free_up_anyhow(nbytes, self._upcoming()) if nbytes > 0 else 0
+        if nbytes <= 0:
+            return 0
+        return self.mover.free_up_anyhow(nbytes, {*self._upcoming(), *self._in_update})
+
+    def shed_for_retry(self) -> bool:
+        """This thread's op has run out of memory, and will take its pointers anew."""
+        nbytes = max(self.here_bytes // 4, self.ahead_bytes)
+        if self.shed(nbytes):
+            return True
+        # Even its own arguments may go. It then reaches them across the link.
+        self.mover.let_go()
+        return self.homes.copies and self.shed(nbytes) > 0
 
     def clean(self) -> None:
         """If the rest of the process has grown, that may be freed memory, or reads of what is away."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from recomputed._budget.lesson import Lesson
 from recomputed._plan.pattern import Pattern
 from recomputed._plan.share import activation_share, link_beside
@@ -43,6 +45,10 @@ class Sharing:
     def shed(self, nbytes: int) -> int:
         with self._pager.working() as can_work:
             return self._pager.shed(nbytes) if can_work else 0
+
+    def give_up(self, storage: torch.UntypedStorage) -> None:
+        with self._pager.working():
+            self._pager.give_up(storage)
 
     def sweep(self) -> None:
         with self._pager.working() as can_work:

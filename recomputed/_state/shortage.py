@@ -11,8 +11,8 @@ from recomputed._state.pager import Pager
 _RAISE = 1.25
 
 
-def error(pager: Pager, sizes: StateBytes) -> BudgetError:
-    homes, rest_bytes, least_bytes = pager.homes, pager.rest_bytes, pager.least_bytes
+def error(pager: Pager, sizes: StateBytes, least_bytes: int = 0) -> BudgetError:
+    homes, rest_bytes, least_bytes = pager.homes, pager.rest_bytes, least_bytes or pager.least_bytes
     tier_bytes = homes.used_bytes if pager.mover.failure else homes.capacity_bytes
     advised = int(_RAISE * max(rest_bytes + max(sum(sizes) - tier_bytes, least_bytes), pager.total_bytes))
     optimizer, gradients, weights, rest, total = map(format_bytes, (*sizes, rest_bytes, pager.total_bytes))

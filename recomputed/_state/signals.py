@@ -1,6 +1,6 @@
 """Puts off Python's signal handlers, so that one that saves a checkpoint never sees half of an update.
 
-A fused optimizer's step is one kernel, and Python runs no handler inside a kernel. In parts it is many.
+A fused optimizer's step is one kernel, and Python runs no handler inside a kernel. Split, it is many.
 """
 
 from __future__ import annotations
@@ -17,20 +17,31 @@ from offload import libc
 
 _Handler = Callable[[int, FrameType | None], object]
 _SIGACTION_BYTES = 256
+_NUMBERS = sorted(signal.valid_signals())
+_is_put_off = False
 
 
 @contextlib.contextmanager
 def put_off() -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    found = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
-    handlers: dict[int, _Handler] = {number: each for number, each in found.items() if callable(each)}
+    if _is_put_off or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    found = zip(_NUMBERS, map(signal.getsignal, _NUMBERS), strict=True)
+    handlers: dict[int, _Handler] = {number: each for number, each in found if callable(each)}
     caught: dict[int, FrameType | None] = {}
     with contextlib.ExitStack() as stack:
         stack.callback(_handle, caught, handlers)
         for number, handler in handlers.items():
             stack.callback(_set_handler, number, handler)
             _set_handler(number, caught.__setitem__)
+        stack.callback(_note, False)
+        _note(True)
         yield
+
+
+def _note(is_put_off: bool) -> None:
+    global _is_put_off
+    _is_put_off = is_put_off
 
 
 def _set_handler(number: int, handler: _Handler) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
+from offload.devices import initialized_devices
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat.patches import Patch
@@ -20,10 +21,10 @@ from recomputed._memory.policies import POLICIES
 from recomputed._native import build, pool
 from recomputed._record.function_call import FunctionCall
 from recomputed._step import pressure
+from recomputed._step.retrying import BLOCK_KEY, retry_unrecorded_ops
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
 
-BLOCK_KEY = "recomputed.block"
 # Scalars and index lists on the host are normal beside an accelerator.
 _NOTABLE_BYTES = 1 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -36,7 +37,7 @@ class Block:
         self.is_open = True
         #: Whether its end awaits the prefetch hooks, rather than block on them.
         self.is_async = False
-        #: Begun at the first tensor that needs a gradient, which is what names the compute device.
+        #: Begun at the first tensor that is large or needs a gradient. The latter names the compute device.
         self.step: Step | None = None
         #: Where the engine finds it.
         self.slot = build.load().Slot()
@@ -59,11 +60,13 @@ class Block:
         device = tensor.device
         current = self.step.torch_device if self.step else None
         if device == current or device in self._passed_over:
+            self.slot.is_guess &= device != current
             return self.step
-        if current is None or current.type == "cpu":
+        if current is None or current.type == "cpu" or self.slot.is_guess:
             step = self.steps.begin(device)
             if step is not None:
                 self._adopt(step)
+                self.slot.is_guess = False
                 return step
         if device.type not in ("cpu", "meta") and tensor.numel() * tensor.element_size() >= _NOTABLE_BYTES:
             self._passed_over.add(device)
@@ -74,6 +77,13 @@ class Block:
                 stacklevel=2,
             )
         return self.step
+
+    def guess_step(self, device: torch.device) -> None:
+        """Beside a GPU, work on the host is likely to be no more than the making of a batch."""
+        if (device.type != "cpu" or not initialized_devices()) and (
+            step := self.steps.begin(device)
+        ) is not None:
+            self._adopt(step)
 
     def _adopt(self, step: Step) -> None:
         if self.step is not None:
@@ -92,7 +102,7 @@ class Block:
         if step.runtime.state is not None:
             self._cleanup.callback(step.runtime.state.end_block)
         if step.runtime.device.is_accelerator:
-            _retry_unrecorded_ops()
+            retry_unrecorded_ops()
         if monitor is not None:
             self._cleanup.enter_context(pool.asking(self._make_room))
             self._cleanup.enter_context(step.runtime.device.capped(monitor.total_bytes))
@@ -198,18 +208,3 @@ class Block:
                 "RecomputeScheduler works through saved-tensor hooks, which torch.func.grad, vjp, jacrev and "
                 "hessian do not support. Call them outside the `with` block, or use torch.autograd.grad."
             )
-
-
-@functools.cache
-def _retry_unrecorded_ops() -> None:
-    build.load().retry_ops(_make_room_for_op)
-
-
-@_compat.never_compiled
-def _make_room_for_op(name: str, overload: str, error: BaseException) -> bool:
-    """One of torch's ops has raised. Return whether to try it again, as `retry.h` then does."""
-    block: Block | None = _compat.get_inherited(BLOCK_KEY)
-    if block is None or block.step is None or not pressure.can_be_tried_again(name, overload, error):
-        return False
-    step = block.step
-    return step.is_valid and not step.engine.is_working and pressure.back_off(step.runtime, pressure.relieve)

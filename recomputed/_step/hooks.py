@@ -25,10 +25,11 @@ from recomputed._record.announcements import announced, announcing_saves, take_a
 from recomputed._record.ops import Op, describe
 from recomputed._record.traits import tensors_in
 from recomputed._step import exclusions
-from recomputed._step.block import BLOCK_KEY, Block
+from recomputed._step.block import Block
 from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
 from recomputed._step.functions import RunningFunction
 from recomputed._step.identity import Constant, FunctionInput
+from recomputed._step.retrying import BLOCK_KEY
 
 
 class ThreadHooks(_compat.DispatchMode):
@@ -63,7 +64,10 @@ class ThreadHooks(_compat.DispatchMode):
     def begin_step(self, tensor: torch.Tensor) -> None:
         block = self.blocks.get(None) or self.current_block()
         if block is not None and _compat.is_ordinary(tensor):
-            block.step_for(tensor)
+            if tensor.requires_grad:
+                block.step_for(tensor)
+            else:
+                block.guess_step(tensor.device)
 
     @_compat.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
@@ -242,7 +246,12 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     is_needed = create_graph or block is None or block.step is None or block.step.may_save_in_backward
     # This thread holds the engine's lock during a replay, so autograd's threads must not ask it for room.
     is_in_replay = block is not None and block.step is not None and block.step.engine.is_working
-    with hooks.paused(keeps_packing=is_needed), inheriting(BLOCK_KEY, None if is_in_replay else block):
+    state = block.step.runtime.state if block is not None and block.step is not None else None
+    with (
+        hooks.paused(keeps_packing=is_needed),
+        inheriting(BLOCK_KEY, None if is_in_replay else block),
+        contextlib.nullcontext() if state is None or is_in_replay else state.in_backward(args[0]),
+    ):
         try:
             return run_engine(*args, **kwargs)
         except RuntimeError as error:

@@ -9,11 +9,12 @@ import torch
 from torch.optim import Optimizer
 
 from recomputed import _compat
-from recomputed._errors import warn_at_caller
-from recomputed._state import exports, optimizers
+from recomputed._state import exports, optimizers, relocation
 from recomputed._state.hooks import Hooks
 from recomputed._state.inventory import Managed
+from recomputed._state.listener import Listener
 from recomputed._step import bypass
+from recomputed._step.retrying import retry_unrecorded_ops
 from recomputed._step.runtime import Runtime
 
 
@@ -24,17 +25,21 @@ class Managing:
         self._runtime: Runtime | None = None
         _all.add(self)
 
-    def add(self, given: Iterable[object], runtime_for: Callable[[torch.device], Runtime | None]) -> None:
+    def add(
+        self,
+        given: Iterable[object],
+        target: torch.device | None,
+        runtime_for: Callable[[torch.device], Runtime | None],
+    ) -> None:
         """After an error, what was managed before still is, and nothing else."""
-        managed, found = self._managed, _flatten(given)
+        managed, new = self._managed, _collect(given)
         before = managed.modules.copy(), managed.optimizers.copy()
         try:
-            for each in found:
-                if isinstance(each, torch.nn.Module):
-                    managed.modules[each] = None
-                elif each not in managed.optimizers:
-                    managed.optimizers[each] = _can_split(each)
-            device = managed.device()
+            managed.modules.update(new.modules)
+            managed.optimizers.update(new.optimizers)
+            device = managed.device() and (target or managed.device())
+            if target is not None or device == torch.device("meta"):
+                _check_weights(new)
             runtime = None if device is None else runtime_for(device)
             if runtime is None:
                 what = "no parameters" if device is None else f"parameters on {device}"
@@ -42,10 +47,14 @@ class Managing:
             if runtime.device.is_accelerator:
                 exports.keep_shared(managed.weights(), runtime.device.torch_device)
                 bypass.listen(self)
+                retry_unrecorded_ops()
             self._displace_others()
             self._attach(runtime)
             assert runtime.state is not None
-            runtime.state.take_stock()
+            if target is None:
+                runtime.state.take_stock()
+            else:
+                relocation.move(new, list(managed.optimizers), target, runtime.state)
         except BaseException:
             managed.modules, managed.optimizers = before
             raise
@@ -62,10 +71,15 @@ class Managing:
         return self._hooks.remove.alive
 
     def hear(self, way: bypass.Way, subject: object, package: str) -> None:
-        runtime, storage = self._runtime, _compat.memory_of(subject) if way is bypass.Way.EXPORT else None
-        if runtime and runtime.state and storage is not None and storage.device.type != "cpu":
-            exports.keep_exported(storage)
-            runtime.state.leave_in_place(storage)
+        state = self._runtime and self._runtime.state
+        storage = (
+            _compat.memory_of(subject) if state and way in (bypass.Way.POINTER, bypass.Way.EXPORT) else None
+        )
+        if state and storage is not None and state.homes.copies:
+            state.listener.hear_of_pointer(storage, package)
+            if way is bypass.Way.EXPORT and storage.device.type != "cpu":
+                exports.keep_exported(storage)
+                state.sharing.give_up(storage)
 
     def _displace_others(self) -> None:
         """Two pagers would move one storage under each other, so the later call wins, as in a notebook."""
@@ -84,6 +98,8 @@ class Managing:
             if self._runtime is not None:
                 self._runtime.stop_managing()
             self._hooks.manager, self._runtime = runtime.start_managing(self._managed), runtime
+            # No pointer is heard of once this is gone.
+            weakref.finalize(self, _finish, weakref.ref(self._hooks.manager.listener)).atexit = False
 
     def close(self) -> None:
         self._hooks.remove()
@@ -93,30 +109,45 @@ class Managing:
 _all: weakref.WeakSet[Managing] = weakref.WeakSet()
 
 
-def _flatten(given: Iterable[object]) -> list[torch.nn.Module | Optimizer]:
-    found: list[torch.nn.Module | Optimizer] = []
+def _finish(reference: weakref.ref[Listener]) -> None:
+    if (listener := reference()) is not None:
+        listener.finish()
+
+
+def _collect(given: Iterable[object], found: Managed | None = None) -> Managed:
+    found = found or Managed()
     for each in given:
         if isinstance(each, list | tuple):
-            found += _flatten(each)
+            _collect(each, found)
         elif isinstance(each, Optimizer):
-            found.append(optimizers.unwrapped(each))
+            found.optimizers[optimizers.unwrapped(each)] = None
         elif isinstance(each, torch.nn.Module):
-            found.append(each)
+            found.modules[each] = None
         else:
             raise TypeError(
                 f"manage() takes modules and optimizers, not a {type(each).__name__}. "
-                "Call it as scheduler.manage(model, optimizer)."
+                'Call it as scheduler.manage(model, optimizer), with device="cuda" to move them there.'
             )
     return found
 
 
-def _can_split(optimizer: Optimizer) -> bool:
-    can_split = optimizers.can_split(optimizer)
-    if not can_split:
-        warn_at_caller(
-            f"{type(optimizer).__name__} is not known to update each parameter on its own, so its step is "
-            "not split. Its parameters, their gradients and its state stay on the device, and count against "
-            "total. To have them moved, use an optimizer such as AdamW or SGD, without differentiable=True.",
-            UserWarning,
+def checked_device(given: torch.device | str | int) -> torch.device:
+    """With its index."""
+    try:
+        device = torch.device(given.strip().lower() if isinstance(given, str) else given)
+        if device.type in ("cpu", "cuda"):
+            return torch.empty(0, device=device).device
+        cause = "the scheduler runs on the CPU and on CUDA"
+    except (RuntimeError, AssertionError, TypeError) as error:  # Which one depends on how torch was built.
+        cause = str(error).splitlines()[0].rstrip(".")
+    raise ValueError(
+        f'manage() cannot use device={given!r}: {cause}. Pass "cpu", "cuda" or one such as "cuda:1".'
+    )
+
+
+def _check_weights(managed: Managed) -> None:
+    if any(weight.is_meta for weight in managed.weights()):
+        raise ValueError(
+            'manage() was given parameters on meta. Call model.to_empty(device="cpu") first, which takes no '
+            "memory yet, and make the optimizer after that. Load the weights once manage() has returned."
         )
-    return can_split

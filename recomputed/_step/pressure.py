@@ -49,7 +49,7 @@ def _evict_for_allocation(runtime: Runtime, nbytes: int, cap_bytes: int) -> None
     engine.take_over_released()
     before = engine.used_bytes
     # Each such call is slow, so it leaves room for the small allocations that follow.
-    while not fits(cap_bytes // 200) and engine.evict_one():
+    while not fits(cap_bytes // 200) and engine.evict_one(not fits()):
         pass
     limit.trim(engine.measured_bytes, force=True)
     if not fits():
@@ -82,7 +82,7 @@ def shrink(runtime: Runtime) -> int | None:
         return limit.known_fit_bytes
     engine.take_over_released()
     before = engine.used_bytes
-    while engine.used_bytes > 0.75 * before and engine.evict_one():
+    while engine.used_bytes > 0.75 * before and engine.evict_one(engine.used_bytes == before):
         pass
     return max(engine.used_bytes, before // 2) if engine.used_bytes < before else None
 

@@ -46,9 +46,9 @@ class Steps:
                 self._budget, total=None, activations=self._budget.activations or UNLIMITED
             )
 
-    def manage(self, given: Iterable[object]) -> None:
+    def manage(self, given: Iterable[object], device: torch.device | None) -> None:
         self._managing = self._managing or Managing()
-        self._managing.add(given, self._runtime_for_weights)
+        self._managing.add(given, device, self._runtime_for_weights)
 
     def _runtime_for_weights(self, torch_device: torch.device) -> Runtime | None:
         device = offload.device_for(torch_device)

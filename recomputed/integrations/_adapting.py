@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from recomputed._compat import patches
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
 
@@ -37,6 +42,17 @@ def check_scheduler(scheduler: object, manage: object = False) -> None:
 
 def figures(report: Report) -> dict[str, float]:
     return {f"recomputed/{name}": float(getattr(report, name)) for name in _FIGURES}
+
+
+def _load_mapped(load: Callable[..., Any], file: Any, /, *args: Any, **kwargs: Any) -> Any:
+    path = file if isinstance(file, str | os.PathLike) else getattr(file, "path", None)
+    if path is None or args or not zipfile.is_zipfile(path):
+        return load(file, *args, **kwargs)
+    return load(path, **{**kwargs, "map_location": "cpu", "mmap": True})
+
+
+#: Has `torch.load` map a local file, so that none of it is in memory until it is used.
+mapped_loading = patches.around_function(torch, "load", _load_mapped)
 
 
 class _Wrapped:

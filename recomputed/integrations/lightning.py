@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
+from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from recomputed import BudgetError, RecomputeScheduler
-from recomputed.integrations._adapting import check_scheduler, figures, wrap_method
+from recomputed.integrations._adapting import check_scheduler, figures, mapped_loading, wrap_method
 
 __all__ = ["RecomputeCallback"]
 
@@ -18,7 +23,7 @@ class RecomputeCallback(Callback):
     """Makes each training batch one step of `scheduler`, and logs `recomputed/kept_bytes` and so on.
 
     The step includes the optimizer's, which is where Lightning runs forward and backward. With `manage`,
-    fitting begins by handing the module and its optimizers to `scheduler.manage`.
+    the module goes to `scheduler.manage`, which moves it to the trainer's device, and its optimizers follow.
     """
 
     def __init__(self, scheduler: RecomputeScheduler, *, manage: bool = False) -> None:
@@ -32,6 +37,24 @@ class RecomputeCallback(Callback):
         for optimization in (loop.automatic_optimization, loop.manual_optimization):
             wrap_method(optimization, "run", self._run_in_step)
         self._is_fitting = True
+        # Other strategies shard the module, and place it themselves.
+        if self._manages and isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy):
+            wrap_method(trainer.strategy, "model_to_device", functools.partial(self._move, trainer))
+            wrap_method(trainer.strategy, "load_checkpoint", functools.partial(self._load, trainer))
+            if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+                wrap_method(trainer.strategy.checkpoint_io, "save_checkpoint", _save)
+
+    def _move(self, trainer: Trainer, move: Callable[[], None]) -> None:
+        if next(trainer.lightning_module.parameters(), None) is not None:
+            self._scheduler.manage(trainer.lightning_module, device=trainer.strategy.root_device)
+        move()
+
+    def _load(self, trainer: Trainer, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if trainer.strategy.root_device.type == "cpu":
+            # Its weights are about to be written, and Lightning has not placed it yet.
+            self._move(trainer, lambda: None)
+        with mapped_loading.applied():
+            return load(*args, **kwargs)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._manages:
@@ -78,3 +101,15 @@ class RecomputeCallback(Callback):
                 self._scheduler.__exit__(None, None, None)
             else:
                 self._scheduler.__exit__(type(error), error, error.__traceback__)
+
+
+def _save(save: Callable[..., None], checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+    """Lightning would build the whole file in memory first."""
+    if storage_options is not None or "://" in str(path):
+        save(checkpoint, path, storage_options)
+        return
+    # An earlier checkpoint at that path stays whole until this one is.
+    unfinished = Path(f"{path}.part")
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, unfinished)
+    unfinished.replace(path)

@@ -5,6 +5,7 @@ Its callbacks have no event before a micro-batch and none on an exception, so `t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 import weakref
@@ -17,7 +18,7 @@ from transformers import PreTrainedModel, Trainer
 
 import recomputed
 from recomputed import RecomputeScheduler
-from recomputed.integrations._adapting import check_scheduler, figures, wrap_method
+from recomputed.integrations._adapting import check_scheduler, figures, mapped_loading, wrap_method
 
 __all__ = ["attach", "use_regions"]
 
@@ -30,22 +31,39 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
     """Make each micro-batch of `trainer` one step of `scheduler`. Attaching again replaces the scheduler.
 
     The model's own checkpoints become `recomputed.checkpoint` regions. Each log of the training loss gains
-    the figures of the last micro-batch, as `recomputed/kept_bytes` and so on. With `manage`, training
-    begins by handing the model and the optimizer to `scheduler.manage`.
+    the figures of the last micro-batch, as `recomputed/kept_bytes` and so on. With `manage`, the
+    trainer's models go to `scheduler.manage` at once, which moves them to the trainer's device, and its
+    optimizer follows as soon as it exists.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}.")
     check_scheduler(scheduler, manage)
     managed: weakref.WeakSet[object] = weakref.WeakSet()
 
+    def hand_over() -> None:
+        """Not once and for all: `train` may build a new model."""
+        found = [*_models_of(trainer), trainer.optimizer] if manage else []
+        if new := [each for each in found if each is not None and each not in managed]:
+            # Others place a model that is sharded, or spread over several devices.
+            is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+            is_placed = is_sharded or trainer.is_model_parallel or hasattr(trainer.model, "hf_device_map")
+            scheduler.manage(*new, device=None if is_placed else trainer.args.device)
+            managed.update(new)
+
     def training_step(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Not once and for all: `train` may build a new model.
         assert trainer.model is not None
         use_regions(trainer.model)
-        if manage and trainer.optimizer is not None and trainer.optimizer not in managed:
-            scheduler.manage(trainer.model, trainer.optimizer)
-            managed.add(trainer.optimizer)
+        hand_over()
         with scheduler:
+            return inner(*args, **kwargs)
+
+    def move(inner: Callable[..., Any], /, model: torch.nn.Module, device: torch.device) -> Any:
+        hand_over()
+        return inner(model, device)
+
+    def load(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hand_over()
+        with mapped_loading.applied() if manage else contextlib.nullcontext():
             return inner(*args, **kwargs)
 
     def log(inner: Callable[..., Any], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +71,20 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
             logs.update(figures(scheduler.report()))
         return inner(logs, *args, **kwargs)
 
+    # FSDP has yet to shard the model, and would leave its managed weights behind.
+    if not trainer.is_fsdp_enabled:
+        hand_over()
+        wrap_method(trainer, "_move_model_to_device", move)
+        wrap_method(trainer, "_load_from_checkpoint", load)
+    wrap_method(trainer, "_load_optimizer_and_scheduler", load)
     wrap_method(trainer, "training_step", training_step)
     wrap_method(trainer, "log", log)
+
+
+def _models_of(trainer: Trainer) -> list[torch.nn.Module]:
+    """With a reference, teacher or reward model, under whatever name the subclass has it."""
+    own = (each for each in vars(trainer).values() if isinstance(each, torch.nn.Module))
+    return [each for each in dict.fromkeys(own) if next(each.parameters(), None) is not None]
 
 
 def use_regions(model: torch.nn.Module) -> None:

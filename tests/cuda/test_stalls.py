@@ -26,8 +26,8 @@ def test_bytes_survive_a_stalled_stream(device, stalled, disk_bytes, own_stream)
     store = Store(gpu, host_bytes=(8 if disk_bytes else 32) * MiB, disk_bytes=disk_bytes)
     streams = {
         "compute": compute,
-        "outbound": store._route._outbound.stream,
-        "inbound": store._route._inbound.stream,
+        "outbound": store._route.outbound.stream,
+        "inbound": store._route.inbound.stream,
     }
 
     def stall():

@@ -1,17 +1,22 @@
-"""The user's own optimizer does the arithmetic, in parts, and everyone else sees one step."""
+"""The user's own optimizer does the arithmetic, whichever it is, and everyone else sees one step."""
 
 import asyncio
+import contextlib
 import faulthandler
 import functools
+import itertools
 import signal
+import sys
 import threading
 
 import pytest
 import torch
 from torch import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 from recomputed import RecomputeScheduler
+from recomputed._state.pager import Pager
 from tests.managed.loops import WEIGHT_BYTES, Net, adamw, is_in_a_file, on_disk, start
 from tests.support import assert_identical
 
@@ -47,6 +52,65 @@ class Renamed(optim.AdamW):
         super().__init__(parameters, 0.02)
 
 
+class ScheduleFree(optim.Optimizer):
+    """It counts steps in its group, takes no closure, and has a temporary for each parameter."""
+
+    def __init__(self, parameters, foreach):
+        super().__init__(parameters, {"count": 0, "foreach": foreach})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["count"] += 1
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in (weight for weight in weights if not self.state[weight]):
+            self.state[weight] = {
+                "z": weight.clone(),
+                "squares": [torch.zeros(weight.shape, device=weight.device)],
+            }
+        for part in [weights] if group["foreach"] else ([weight] for weight in weights):
+            gradients, zs = [w.grad for w in part], [self.state[w]["z"] for w in part]
+            squares = [self.state[w]["squares"][0] for w in part]
+            torch._foreach_addcmul_(squares, gradients, gradients)
+            updates = torch._foreach_div(gradients, torch._foreach_add(torch._foreach_sqrt(squares), 1e-8))
+            torch._foreach_sub_(zs, updates, alpha=0.01)
+            torch._foreach_lerp_(part, zs, 1 / group["count"])
+
+
+class Lion(optim.Optimizer):
+    """It replaces its state at each step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            average = self.state[weight].get("average", torch.zeros_like(weight))
+            weight.sub_(average.lerp(weight.grad, 0.1).sign_(), alpha=0.01)
+            self.state[weight]["average"] = average.lerp(weight.grad, 0.01)
+
+
+class Normalized(optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1e-3)
+        super().step()
+
+
+class WithItsOwnGroups(optim.AdamW):
+    def _init_group(self, group, *lists):
+        group["lr"] = 0.1 / len(group["params"])
+        return super()._init_group(group, *lists)
+
+
+class ThroughNumPy(optim.SGD):
+    def step(self):
+        weights = [weight.detach() for weight in self.param_groups[0]["params"]]
+        torch._foreach_mul_(weights, 0.9)
+        for weight in weights:
+            weight.numpy()[:] += 0.001
+
+
 _BY_LIST = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 OPTIMIZERS = {
     **{name: getattr(optim, name) for name in (*_BY_LIST, "AdamW", "Muon")},
@@ -58,6 +122,12 @@ OPTIMIZERS = {
     "SGD, which writes gradients": functools.partial(optim.SGD, momentum=0.9, nesterov=True, foreach=True),
     "groups": in_groups,
     "a subclass": Renamed,
+    "Lion": Lion,
+    "schedule-free": functools.partial(ScheduleFree, foreach=False),
+    "schedule-free, foreach": functools.partial(ScheduleFree, foreach=True),
+    "one that couples its parameters": Normalized,
+    "one that counts its parameters": WithItsOwnGroups,
+    "one that mixes lists and NumPy": ThroughNumPy,
     "a parameter listed twice": with_a_duplicate,
     "8-bit": imported("bitsandbytes.optim", "AdamW8bit"),
     "8-bit with an override": with_an_override,
@@ -74,17 +144,18 @@ def test_the_weights_and_the_state_are_the_plain_loops(name):
         outcomes.append(loop.outcome())
     assert_identical(*outcomes)
     assert all(map(is_in_a_file, loop.model.parameters()))
-    state = [
-        each for state in loop.optimizer.state.values() for each in state.values() if torch.is_tensor(each)
-    ]
+    state = filter(torch.is_tensor, tree_leaves(list(loop.optimizer.state.values())))
     assert all(is_in_a_file(tensor) for tensor in state if tensor.nbytes >= WEIGHT_BYTES)
 
 
-def test_the_step_runs_in_parts(monkeypatch):
-    counts, fused = [], torch._fused_adamw_
-    monkeypatch.setattr(torch, "_fused_adamw_", lambda w, *a, **k: (counts.append(len(w)), fused(w, *a, **k)))
-    start(on_disk(), functools.partial(adamw, fused=True)).step()
-    assert counts == [1] * 10
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
+def test_ops_on_lists_write_each_tensor_to_the_disk_once(options):
+    loop = start(on_disk(), functools.partial(adamw, **options))
+    loop.step()
+    loop.backward()
+    before = loop.block.report().disk_written_bytes
+    loop.optimizer.step()
+    assert loop.block.report().disk_written_bytes - before == 10 * 3 * WEIGHT_BYTES
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -168,36 +239,51 @@ def test_the_step_can_wait_for_another_thread_that_reads_its_state(monkeypatch):
     assert len(sums) == 10
 
 
-class Normalized(optim.SGD):
-    def step(self):
-        torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1e-3)
-        super().step()
-
-
-class WithItsOwnGroups(optim.AdamW):
-    def _init_group(self, group, *lists):
-        group["lr"] = 0.1 / len(group["params"])
-        return super()._init_group(group, *lists)
-
-
-@pytest.mark.parametrize("kind", [functools.partial(optim.LBFGS, max_iter=2), Normalized, WithItsOwnGroups])
-def test_an_optimizer_that_may_couple_its_parameters_is_named_and_left_resident(kind):
-    def run(loop):
+def test_lbfgs_calls_its_closure_many_times_and_has_its_history_moved():
+    def run(budget):
+        loop = start(budget, lambda weights: optim.LBFGS([w for w in weights if w.requires_grad], max_iter=3))
         for _ in range(2):
-            if isinstance(loop.optimizer, optim.LBFGS):
-                loop.optimizer.step(lambda: (loop.optimizer.zero_grad(), loop.backward())[1])
-            else:
-                loop.step()
+            loop.optimizer.step(lambda: (loop.optimizer.zero_grad(), loop.backward())[1])
+        history = next(iter(loop.optimizer.state.values()))["old_dirs"]
+        assert {is_in_a_file(each) for each in history} == {budget is not None}
         return dict(loop.model.state_dict())
 
-    def make(parameters):
-        return kind([weight for weight in parameters if weight.requires_grad])
+    assert_identical(run(on_disk()), run(None))
 
-    with pytest.warns(UserWarning, match=f"{getattr(kind, 'func', kind).__name__} is not known"):
-        loop = start(on_disk(), make)
-    assert all(is_in_a_file(weight) != weight.requires_grad for weight in loop.model.parameters())
-    assert_identical(run(loop), run(start(None, make)))
-    assert not any(is_in_a_file(weight) for weight in loop.model.parameters() if weight.requires_grad)
+
+def test_a_step_that_raises_leaves_what_it_has_done_and_the_signal_handlers(monkeypatch):
+    def run(budget):
+        loop = start(budget, functools.partial(adamw, foreach=True))
+        loop.backward()
+        with pytest.raises(ZeroDivisionError):
+            loop.optimizer.step()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return [state["exp_avg"].numpy().tobytes() for state in loop.optimizer.state.values()]
+
+    monkeypatch.setattr(torch, "_foreach_addcdiv_", lambda *_: 1 / 0)
+    assert run(on_disk()) == run(None)
+
+
+@pytest.mark.parametrize("when", ["in backward", "after the block"])
+def test_with_an_optimizer_for_each_parameter_the_work_grows_in_proportion(when):
+    def calls_in_a_step(layers):
+        model, calls = Net(layers), itertools.count()
+        optimizers = {weight: adamw([weight]) for weight in model.parameters() if weight.requires_grad}
+        for weight in optimizers if when == "in backward" else ():
+            weight.register_post_accumulate_grad_hook(lambda weight: optimizers[weight].step())
+        with contextlib.closing(RecomputeScheduler(on_disk())) as scheduler:
+            scheduler.manage(model, *optimizers.values())
+            for profile in (None, None, lambda *_: next(calls)):
+                sys.setprofile(profile)
+                with scheduler:
+                    model().backward()
+                for optimizer in optimizers.values() if when == "after the block" else ():
+                    optimizer.step()
+                model.zero_grad()
+                sys.setprofile(None)
+        return next(calls)
+
+    assert calls_in_a_step(48) < 4.5 * calls_in_a_step(12)
 
 
 def test_several_models_and_optimizers_in_several_calls():
@@ -235,10 +321,14 @@ def test_a_signal_waits_for_the_whole_update(number, monkeypatch, request):
 
 
 def signalled_in_each_part(monkeypatch, *numbers):
-    fused = torch._fused_adamw_
-    monkeypatch.setattr(
-        torch, "_fused_adamw_", lambda *a, **k: ([*map(signal.raise_signal, numbers)], fused(*a, **k))
-    )
+    use = Pager.use_for_update
+
+    def signal_and_use(pager, entries, *rest):
+        for number in numbers if len(entries) == 4 else ():
+            signal.raise_signal(number)
+        use(pager, entries, *rest)
+
+    monkeypatch.setattr(Pager, "use_for_update", signal_and_use)
 
 
 def handle(request, number, handler):

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import gc
 import io
 import itertools
@@ -140,7 +141,7 @@ def test_replays_read_weights_that_are_away_and_steps_still_repeat_natively():
 
 
 def test_the_report_counts_what_is_written_each_step(monkeypatch):
-    loop, written, write = start(on_disk()), [], os.pwritev
+    loop, written, write = start(on_disk(), functools.partial(adamw, fused=True)), [], os.pwritev
     loop.step(2)
     monkeypatch.setattr(os, "pwritev", lambda *args: written.append(write(*args)) or written[-1])
     loop.step()

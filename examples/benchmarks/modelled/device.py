@@ -59,6 +59,8 @@ class ModelledH100(StandIn):
         self._blocks: dict[weakref.ref[torch.UntypedStorage], Block] = {}
         self._freed: list[weakref.ref[torch.UntypedStorage]] = []
         self._slabs: set[int] = set()
+        #: The addresses at which kernels have been given pinned memory.
+        self._homes: set[int] = set()
         #: When the link is free again: to the device, and to the host.
         self._link_free_at = [0.0, 0.0]
         self._is_fusing = False
@@ -135,9 +137,9 @@ class ModelledH100(StandIn):
 
     def _seconds_in_place(self, op: Any, inputs: list[torch.Tensor]) -> float:
         """What a kernel takes to reach pinned memory. A matmul reads it once for each tile of its result."""
-        if not (self._slabs and traits_of(op).touches_arguments):
+        if not (self._homes and traits_of(op).touches_arguments):
             return 0.0
-        nbytes = sum(kernels.touched_bytes(t) for t in inputs if _address(t.untyped_storage()) in self._slabs)
+        nbytes = sum(kernels.touched_bytes(t) for t in inputs if _address(t.untyped_storage()) in self._homes)
         return nbytes * (MATMUL_PASSES if "mm" in traits_of(op).name else 1) / LINK_BYTES_PER_SECOND
 
     @contextlib.contextmanager
@@ -264,10 +266,12 @@ class ModelledH100(StandIn):
         with self.host:
             self.host.spend(slab.nbytes() / PIN_BYTES_PER_SECOND / 2)
             self.pinned_bytes -= slab.nbytes()
-            self._slabs.remove(_address(slab))
+            self._slabs.remove(start := _address(slab))
+            self._homes -= {each for each in self._homes if start <= each < start + slab.nbytes()}
 
-    def alias_of(self, slab: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-        return storage_at(_address(slab), self.torch_device, nbytes)
+    def alias_of(self, slab: torch.UntypedStorage, offset: int, nbytes: int) -> torch.UntypedStorage:
+        self._homes.add(_address(slab) + offset)
+        return storage_at(_address(slab) + offset, self.torch_device, nbytes)
 
     def swap(
         self, exchange: Callable[..., None], one: torch.UntypedStorage, other: torch.UntypedStorage

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offload.device import Accelerator
 from recomputed import _compat
-from recomputed._native import uses
+from recomputed._native import lists, uses
 
 # The engine's own kernels have to reach the device's mode.
 _KEYS_FOR_REPLAYS = (
@@ -34,7 +34,15 @@ class _Attribution(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self._device.run_kernel(func, args, kwargs or {})
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return self._device.run_kernel(func, args, kwargs)
+
+        # On a real device, ops on lists are taken just before their kernels.
+        return (
+            lists.run(func, kernel, args, kwargs or {})
+            if lists.is_taken(func)
+            else kernel(*args, **(kwargs or {}))
+        )
 
 
 class StandIn(Accelerator):

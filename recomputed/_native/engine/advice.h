@@ -85,8 +85,9 @@ class Advice : public Counted {
     if (found == expectations_->positions.end()) return;
     info.expected = found->second;
     const auto& entry = *entry_for(info);
-    if (has_costs_) info.seconds = entry.seconds * (entry.nbytes ? double(info.nbytes) / entry.nbytes : 1);
     if (entry.sets_scale) has_bytes_ += info.nbytes, had_bytes_ += entry.nbytes;
+    if (entry.sets_scale && scale() > kMuchLarger) actions();
+    if (has_costs_) info.seconds = entry.seconds * (entry.nbytes ? double(info.nbytes) / entry.nbytes : 1);
   }
 
   bool has_plan() { return !actions().empty(); }
@@ -123,17 +124,20 @@ class Advice : public Counted {
 
  private:
   static constexpr double kHair = 1e-9;
+  // Such a step may be close to its floor, which has to be known before it gets any costs.
+  static constexpr double kMuchLarger = 1.1;
 
   const std::string& actions() {
     if (const double now = scale(); has_costs_ && !(least_scale_ <= now && now <= most_scale_))
-      std::tie(actions_, is_tight_, least_scale_, most_scale_) =
-          python_.attr("plan_for")(now).cast<std::tuple<std::string, bool, double, double>>();
+      std::tie(actions_, has_costs_, is_tight_, least_scale_, most_scale_) =
+          python_.attr("plan_for")(now).cast<std::tuple<std::string, bool, bool, double, double>>();
     return actions_;
   }
 
   const py::object python_{};
   const Ref<Expectations> expectations_;
-  const bool has_costs_ = false, is_timing_ = false;
+  bool has_costs_ = false;
+  const bool is_timing_ = false;
   std::string actions_;
   bool is_tight_ = false;
   // The sizes that `actions_` is good for.

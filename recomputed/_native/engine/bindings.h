@@ -80,9 +80,11 @@ inline void bind_figures(py::module_& module) {
              limits.note_look(0, 0, 0);
            })
       .def("update",
-           [](Limits& limits, int64_t aim, int64_t ceiling, int64_t known_fit, Tick room, bool is_shared) {
+           [](Limits& limits, int64_t aim, int64_t ceiling, int64_t highest, int64_t known_fit, Tick room,
+              bool is_shared) {
              limits.aimed_bytes = aim, limits.ceiling_bytes = ceiling, limits.known_fit_bytes = known_fit;
-             limits.room_bytes = room, limits.is_shared_with_state = is_shared;
+             limits.highest_ceiling_bytes = highest, limits.room_bytes = room,
+             limits.is_shared_with_state = is_shared;
            })
       .def_static("allocated_bytes",
                   [](c10::Device device) {
@@ -132,7 +134,8 @@ inline void bind_engine(py::module_& module) {
       .def("suspect_writes", under_lock(+[](Engine& e) { e.ledger.verifier.suspect_writes(); }))
       .def("finish_checks", under_lock(+[](Engine& e) { e.ledger.verifier.finish(); }))
       .def("take_over_released", under_lock(+[](Engine& e) { e.ledger.take_over_released(); }))
-      .def("evict_one", under_lock(+[](Engine& e) { return e.ledger.evict_one(); }))
+      .def("evict_one",
+           under_lock(+[](Engine& e, bool takes_risks) { return e.ledger.evict_one(takes_risks); }))
       .def("fall_short", under_lock(+[](Engine& e, py::object shortage, py::function fits) {
              e.ledger.fall_short(shortage, [&] { return is_true(fits()); });
            }))
@@ -306,6 +309,7 @@ inline void bind_step(py::module_& module) {
 inline void bind_hooks(py::module_& module) {
   Saved::define();
   Class<Slot>(module, "Slot")
+      .def_readwrite("is_guess", &Slot::is_guess)
       .def(py::init([] { return make<Slot>(); }))
       .def("fill", [](Slot& slot, Ref<Step> step) { slot.step = std::move(step); });
   Class<Router>(module, "Router")

@@ -79,9 +79,12 @@ class Capture {
 
   bool copies_now(const Info& info, int64_t nbytes) const {
     // A step with other sizes has to make the same values, or the plan would serve it less well.
-    if (const auto* expected = tracker_.advice->entry_for(info))
-      return !expected->was_lent && nbytes <= kSmallBytes;
-    return tracker_.copied_bytes() + nbytes <= kEagerBytes;
+    // But it must not come to need more room than it would as a first step.
+    const auto* expected = tracker_.advice->entry_for(info);
+    const int64_t spare_bytes =
+        expected && nbytes <= kSmallBytes ? tracker_.ledger.limits->aim_bytes() / 64 : 0;
+    return !(expected && expected->was_lent) &&
+           tracker_.copied_bytes() + nbytes <= std::max(kEagerBytes, spare_bytes);
   }
 
   Tracker& tracker_;

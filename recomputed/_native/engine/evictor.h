@@ -13,8 +13,9 @@ namespace recomputed {
 
 // FREE is of the device's copy alone: a tier has one too, or nothing depends on it yet.
 enum class Way { DROP, OFFLOAD, FREE };
-// A later rank is considered only when the earlier ones have nothing left.
-enum class Rank { ORDINARY, AGAINST_POLICY, COSTS_RECIPES };
+// A later rank is considered only when the earlier ones have nothing left. A RISKY drop may make backward
+// fail, so it is only for a step that would otherwise fail now.
+enum class Rank { ORDINARY, AGAINST_POLICY, RISKY, COSTS_RECIPES };
 
 struct Offer {
   Rank rank;
@@ -31,8 +32,8 @@ struct Prices {
   // The seconds per byte of sending a value through the link, or infinity if the tiers have no room.
   c10::function_ref<double(const Value&)> link;
   const Advice& advice;
-  // A value whose rebuild would need more is never dropped.
-  int64_t ceiling_bytes;
+  // The room for a rebuild: now, and once the program has let go of its temporaries.
+  int64_t ceiling_bytes, highest_ceiling_bytes;
 };
 
 class Evictor {
@@ -58,6 +59,8 @@ class Evictor {
  private:
   // The sooner a value is wanted back, the less its absence is worth. At this distance its price doubles.
   static constexpr double kNearTicks = 64;
+  // A value is not worth a rebuild that takes most of the room, and this many times its own size.
+  static constexpr int64_t kDisproportion = 64;
   using Standing = std::pair<Rank, double>;
 
   struct Entry {
@@ -130,8 +133,11 @@ class Evictor {
     if (value.is_in_tier()) return Offer{rank, link, Way::FREE};
 
     const bool wants_offload = policy == MUST_OFFLOAD || policy == PREFER_OFFLOAD;
-    const double replay = policy == MUST_OFFLOAD ? kInfinity : replay_price(value, prices, checks_fit);
-    if (link < replay || (wants_offload && link < kInfinity)) return Offer{rank, link, Way::OFFLOAD};
+    const auto [replay, is_risky] =
+        policy == MUST_OFFLOAD ? Rebuild() : rebuild_of(value, prices, checks_fit);
+    if (link < replay || ((wants_offload || is_risky) && link < kInfinity))
+      return Offer{rank, link, Way::OFFLOAD};
+    if (is_risky) return Offer{Rank::RISKY, replay, Way::DROP};
     // This thread may be about to need it, and must not wind the generator back.
     const bool is_unwelcome = wants_offload || (replay < kInfinity && BesideProgram::is_now() &&
                                                 value.recipe()->sets_global_random_state());
@@ -141,13 +147,21 @@ class Evictor {
     return Offer{Rank::COSTS_RECIPES, per_byte(value.refs(), value), Way::FREE};
   }
 
-  static double replay_price(Value& value, const Prices& prices, bool checks_fit) {
+  struct Rebuild {
+    double seconds_per_byte = kInfinity;
+    bool is_risky = false;
+  };
+
+  static Rebuild rebuild_of(Value& value, const Prices& prices, bool checks_fit) {
     const Ancestry missing = missing_ancestry(value);
-    if (missing.empty() || (checks_fit && Chain(missing).peak_with_sources() > prices.ceiling_bytes))
-      return kInfinity;
+    const int64_t peak_bytes = checks_fit ? Chain(missing).peak_with_sources() : 0;
+    if (missing.empty() || peak_bytes > prices.highest_ceiling_bytes) return {};
     double seconds = 0;
     for (const Value* each : missing) seconds += each->recipe()->seconds_for(*each);
-    return per_byte(seconds, value);
+    const bool is_out_of_proportion =
+        2 * peak_bytes > prices.ceiling_bytes && peak_bytes > kDisproportion * value.nbytes();
+    return {per_byte(seconds, value),
+            checks_fit && (peak_bytes > prices.ceiling_bytes || is_out_of_proportion)};
   }
 
   static double per_byte(double amount, const Value& value) {

@@ -12,9 +12,12 @@
 
 namespace recomputed {
 
-// A block's step. It has none until a tensor that needs a gradient has named the device.
+// A block's step. The first tensor that needs a gradient names its device. Until then a large tensor is the
+// best guess, because what is made from the inputs alone, as a graph's gathered features are, needs a recipe
+// too.
 struct Slot : Counted {
   Ref<Step> step;
+  bool is_guess = true;
 };
 
 // The C++ side of a `ThreadHooks` of `_step/hooks.py`, which owns it.
@@ -40,9 +43,11 @@ class Router : public Counted {
 
   Ref<Step> step_for(c10::ArrayRef<c10::IValue> args) const {
     const Ref<Slot> current = current_slot();
-    if (current && !current->step && c10::GradMode::is_enabled())
+    if (current && current->is_guess && c10::GradMode::is_enabled())
       for_each_tensor(args, [&](const Tensor& tensor, Place) {
-        if (!current->step && tensor.requires_grad()) hooks_.attr("begin_step")(tensor);
+        const bool is_large =
+            !current->step && tensor.has_storage() && size_of(tensor.storage()) > kSmallBytes;
+        if (current->is_guess && (tensor.requires_grad() || is_large)) hooks_.attr("begin_step")(tensor);
       });
     return current ? current->step : nullptr;
   }

@@ -11,6 +11,7 @@
 // filled its tensor, and no write, seen or unseen, is lost.
 #pragma once
 
+#include "../uses.h"
 #include "evictor.h"
 #include "limits.h"
 #include "recipes.h"
@@ -66,6 +67,12 @@ class Ledger {
     table.anchor(*value);
     new_anchors_.push_back(value);
     in_forward = true;
+  }
+
+  // The table is about to own it, so it must no longer be moved as managed state, as a cast of a weight is.
+  void take_from_state(const Storage& storage) {
+    if (limits->is_shared_with_state && Uses::instance().is_watched(storage))
+      limit_.attr("take_from_state")(storage);
   }
 
   void drop_unused_anchors() {
@@ -183,7 +190,8 @@ class Ledger {
     if (nbytes > room_bytes() && limits->room_bytes && limits->is_stale) measure();
     if (nbytes > room_bytes()) {
       if (limits->room_bytes && table.used_bytes() + nbytes > *limits->room_bytes) trim(/*force=*/false);
-      while (nbytes > room_bytes() && evict_one()) continue;
+      while (nbytes > room_bytes() && evict_one(table.used_bytes() + nbytes > limits->ceiling_bytes))
+        continue;
       if (table.used_bytes() + nbytes > limits->ceiling_bytes) trim(/*force=*/true);
       if (table.used_bytes() + nbytes > limits->ceiling_bytes) return false;
     }
@@ -193,7 +201,7 @@ class Ledger {
   }
 
   // Does the cheapest thing that leads to less being held. Returns whether there was one.
-  bool evict_one() {
+  bool evict_one(bool takes_risks) {
     was_pressed_ = table.log->was_limited = true;
     send_outbox();
     if (table.reap() || table.free_held_back()) return true;
@@ -209,6 +217,8 @@ class Ledger {
         return table.finish_offload(oldest), true;
       }
     }
+    if (victim && victim->offer.rank == Rank::RISKY && !takes_risks)
+      return table.add_candidate(victim->value), false;
     if (victim) evict(*victim);
     return victim.has_value();
   }
@@ -322,6 +332,7 @@ class Ledger {
 
     const Action action = action_for(*value);
     if (action == Action::RECOMPUTE && drop_if_safe(value)) return;
+    take_from_state(value->storage());
     if (action == Action::OFFLOAD || value->nbytes() > room_bytes() || was_pressed_) {
       if (offload_slice(value)) return;
     } else if (!has_verified_ && is_nearly_full(*value)) {
@@ -369,7 +380,7 @@ class Ledger {
         entry->second = table.ask(NAME(price))(value.nbytes(), value.is_in_tier(), is_hidden).cast<double>();
       return entry->second;
     };
-    return evictor.choose({link_price, *advice, limits->ceiling_bytes});
+    return evictor.choose({link_price, *advice, limits->ceiling_bytes, limits->highest_ceiling_bytes});
   }
 
   void evict_early() {

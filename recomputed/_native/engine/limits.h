@@ -85,7 +85,7 @@ class Limits : public Counted {
 
   // Python sets these. `Limit` explains them.
   int64_t activation_bytes = kUnlimited, aimed_bytes = kUnlimited, ceiling_bytes = kUnlimited;
-  int64_t known_fit_bytes = kUnlimited, cache_allowance_bytes = 0;
+  int64_t highest_ceiling_bytes = kUnlimited, known_fit_bytes = kUnlimited, cache_allowance_bytes = 0;
   // What the monitor leaves for activations, if there is a `total`.
   std::optional<int64_t> room_bytes;
   // Whether managed state shares that room, and has to be told before the ledger takes more.

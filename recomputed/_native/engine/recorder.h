@@ -116,6 +116,7 @@ class Recorder : public Tracker {
           current_error(), r_.engine.run([&] { r_.disturb(tensors_[0]); });
         throw;
       }
+      if (op_.overwrites_first && tensors_.size() == 2) r_.note_copy(tensors_[0], tensors_[1]);
       if (recipe_) outputs_.push_back(tensors_[0]);
       else if (is_recorded_ && !op_.reshapes && !op_.is_in_place) record_results();
       if (info_) note_cost();

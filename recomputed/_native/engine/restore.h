@@ -59,6 +59,7 @@ class Replay : public Workspace {
     if (const int64_t nbytes = storage ? size_of(storage) : 0; !storage || nbytes != value.nbytes())
       throw_python(ledger_.host.attr("other_size")(value.info->label, nbytes, value.nbytes()));
     ledger_.verifier.after_replay(value, storage);
+    ledger_.take_from_state(storage);
     if (in_region_) ledger_.make_room(value.nbytes());
     table_.hold(ref(&value), std::move(storage));
     if (in_region_) unfinished_.push_back(ref(&value));

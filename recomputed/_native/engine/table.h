@@ -194,6 +194,14 @@ class Table {
     value.weight_ = std::make_unique<Weight>(std::move(weight));
   }
 
+  // The same bytes are read somewhere else from now on.
+  void move_weight(const Ref<Value>& value, Weight weight) {
+    streams.wait_for(std::exchange(value->read_by_, 0), "the program is about to write a weight");
+    keep_weight(value, false);
+    *value->weight_ = std::move(weight);
+    settle(value);
+  }
+
   // The parameter is about to be written. Its value is left with `copy`.
   void retire_weight(const Ref<Value>& value, Storage copy) {
     streams.wait_for(std::exchange(value->read_by_, 0), "the program is about to write a weight");

@@ -153,7 +153,7 @@ class Tracker {
     });
   }
 
-  void untrack_all() { std::exchange(tracked_, {}); }
+  void untrack_all() { std::exchange(tracked_, {}), originals_ = {}; }
 
   // Weights
 
@@ -189,6 +189,13 @@ class Tracker {
     if (tracked && tracked->weights.empty()) ++tracked->version;
   }
 
+  // A program that swaps weights through a buffer still has each weight when the buffer gets the next.
+  void note_copy(const Tensor& target, const Tensor& source) {
+    if (target.requires_grad() || !device.has(target) || !device.has(source)) return;
+    if (size_of(target) > kSmallBytes && size_of(target.storage()) == size_of(source.storage()))
+      originals_[target.storage()] = {source.storage().getWeakStorageImpl(), counter_of(source)};
+  }
+
   // Opaque code is about to get it. What cannot be made again has to be copied before a write.
   void expose(const Tensor& tensor, const py::object& code, bool is_written) {
     if (!find(tensor)) return;
@@ -207,9 +214,12 @@ class Tracker {
     const Value& old = *tracked->value;
     if (!tracked->weights.empty()) {
       // A copy of a changed one would be of bytes that no recipe has read.
-      for (const auto& value : Values(tracked->weights))
-        if (value->weight() && value->intact_weight())
-          table.retire_weight(value, ledger.copy_for_replays(*value));
+      const Tensor original = original_of(*tracked);
+      for (const auto& value : Values(tracked->weights)) {
+        if (!value->weight() || !value->intact_weight()) continue;
+        if (original.defined()) read_from(original, value);
+        else table.retire_weight(value, ledger.copy_for_replays(*value));
+      }
       if (Storage storage{tracked->storage.lock()}) tracked_.erase(storage);
     } else if (old.recipe() || old.uses() || old.is_in_tier()) {
       supersede(tracked, new_value(Labels::get().overwritten, old.nbytes()));
@@ -353,6 +363,29 @@ class Tracker {
     tracked.weights.push_back(value);
   }
 
+  // The tensor that a weight's storage was copied from, if that still has the same bytes.
+  Tensor original_of(const Tracked& tracked) {
+    const Storage storage{tracked.storage.lock()};
+    const Original* known = storage ? originals_.find(storage) : nullptr;
+    const Storage source = known ? Storage(known->storage.lock()) : Storage();
+    if (!source || source.is_alias_of(storage) || reinterpret_cast<uintptr_t>(source.data()) % 64) return {};
+    const Ref<Tracked> other = find(source);
+    if ((other && other->value->saves()) || std::ranges::none_of(tracked.weights, &Value::uses)) return {};
+    Tensor original = Geometry::of_bytes(size_of(source)).on(source);
+    original.unsafeGetTensorImpl()->set_version_counter(known->counter);
+    table.streams.join("a weight is compared on another stream than wrote it");
+    return ledger.verifier.are_equal(storage, source) ? original : Tensor();
+  }
+
+  void read_from(const Tensor& original, const Ref<Value>& value) {
+    Ref<Tracked> tracked = find(original.storage());
+    if (tracked && tracked->weights.empty()) disturb(tracked);
+    if (!tracked || tracked->weights.empty()) tracked = add(original, value);
+    tracked->weights.push_back(value);
+    table.move_weight(value, {original, version_of(original), tracked->storage, false});
+    ledger.verifier.suspect_writes();
+  }
+
   void add_copy_recipe(Value& copy, const Ref<Value>& source, int64_t start) {
     table.add_use(*source);
     const auto recipe = make<OpRecipe>(clone_, engine.settings);
@@ -376,7 +409,13 @@ class Tracker {
     ledger.anchor(copy);
   }
 
+  struct Original {
+    WeakStorage storage = no_storage();
+    c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+  };
+
   const Op& clone_;
+  StorageMap<Original> originals_;
   Keys keys_;
   StorageMap<Ref<Tracked>> tracked_;
   // Past this, the entries of dead storages are cleared out.

@@ -144,6 +144,15 @@ class Verifier {
     if (!positions.empty()) report(*pending[positions[0]].first, pending[positions[0]].second);
   }
 
+  bool are_equal(const Storage& first, const Storage& second, const Geometry* view = nullptr) const {
+    const int64_t nbytes = size_of(first);
+    if (!second || nbytes != size_of(second)) return false;
+    if (view) return Checksum(device_, first, view).equals(device_, Checksum(device_, second, view));
+    // Wide elements, because a comparison on an accelerator allocates a flag for each.
+    const Geometry all = nbytes % 8 ? Geometry::of_bytes(nbytes) : Geometry{c10::kLong, {nbytes / 8}, {1}, 0};
+    return device_.launch([&] { return all.on(first).equal(all.on(second)); });
+  }
+
   // Their step has failed.
   void forget_pending() {
     pending_.clear();
@@ -258,15 +267,6 @@ class Verifier {
         matched_.insert(each->info->visit);
       else refuse(*each->info);
     }
-  }
-
-  bool are_equal(const Storage& first, const Storage& second, const Geometry* view) const {
-    const int64_t nbytes = size_of(first);
-    if (!second || nbytes != size_of(second)) return false;
-    if (view) return Checksum(device_, first, view).equals(device_, Checksum(device_, second, view));
-    // Wide elements, because a comparison on an accelerator allocates a flag for each.
-    const Geometry all = nbytes % 8 ? Geometry::of_bytes(nbytes) : Geometry{c10::kLong, {nbytes / 8}, {1}, 0};
-    return device_.launch([&] { return all.on(first).equal(all.on(second)); });
   }
 
   Table& table_;
