@@ -119,6 +119,8 @@ class Homes(ABC):
 
     #: Whether a storage has to be copied to take room on the device. If not, any read of it does that.
     copies: bool
+    #: Whether the device's allocator can give back only whole segments.
+    has_fixed_segments = False
     #: The argument of `MemoryBudget` that gives them space.
     tier: str
 
@@ -161,6 +163,9 @@ class Homes(ABC):
 
     def reserve(self, space_bytes: int) -> None:  # noqa: B027
         """Have the system commit that much now, if others could take it later. Raises `OffloadError`."""
+
+    def begin_phase(self) -> None:  # noqa: B027
+        """What was learned about the device's free memory may no longer hold."""
 
     def note_stream(self) -> None:  # noqa: B027
         """The calling thread is about to use storages that have homes, or may get them."""

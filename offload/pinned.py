@@ -150,7 +150,8 @@ class Arena:
 
     def release_unused(self, last_copies: list[Event]) -> None:
         """Call it once a step. A slab stays pinned until `last_copies`, which follow all others, end."""
-        spare_bytes = self.pinned_bytes - max(self._peaks) * 9 // 8 - self._slab_bytes
+        peak_bytes = max(self._peaks)
+        spare_bytes = self.pinned_bytes - peak_bytes - (peak_bytes - self.lent_bytes) // 8 - self._slab_bytes
         self._peaks.append(self.taken_bytes + self.lent_bytes)
         slabs = self._remove_unused(spare_bytes)
         if slabs:

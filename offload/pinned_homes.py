@@ -20,6 +20,7 @@ from collections.abc import Iterator
 import torch
 
 from offload.device import Accelerator, Event, Stream
+from offload.errors import suppress_out_of_memory
 from offload.extents import whole_pages
 from offload.homes import Home, Homes, Place, Swap
 from offload.pinned import Block
@@ -37,7 +38,7 @@ class PinnedHomes(Homes):
         self.device, self.route = device, store._route
         #: In a user's pool, what comes back would split the large segments that activations need whole. But
         #: expandable segments unmap a freed block once its stream is idle, and only users wait for copies.
-        self.has_own_pool = device.keeps_freed_blocks()
+        self.has_fixed_segments = self._uses_own_pool = device.keeps_freed_blocks()
         self.users: dict[Stream, None] = {}
         #: The blocks of homes that have ended, which can happen in a finalizer.
         self.vacated: collections.deque[Block] = collections.deque()
@@ -50,6 +51,17 @@ class PinnedHomes(Homes):
         self.release_unused()
         self._claim_or_raise(self.route.lent_bytes + span)
         return PinnedHome(self, storage, self.route.lend(span))
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        if self._uses_own_pool:
+            with suppress_out_of_memory(), self.device.use_stream(self.route.inbound.stream):
+                return self.device.allocate(nbytes)
+            # The room is in gaps of the user's segments. Each further try would flush the cache.
+            self._uses_own_pool = False
+        return self.device.allocate(nbytes)
+
+    def begin_phase(self) -> None:
+        self._uses_own_pool = self.has_fixed_segments
 
     def note_stream(self) -> None:
         stream = self.device.current_stream()
@@ -123,9 +135,8 @@ class PinnedHome(Home):
     def fetch(self) -> None:
         """Raises `torch.OutOfMemoryError`, and is then still away."""
         if (storage := self._intact()) is not None and storage.data_ptr() == self._address:
-            link, device, (slab, offset, _) = self.homes.route.inbound, self.homes.device, self._block
-            with device.use_stream(link.stream) if self.homes.has_own_pool else contextlib.nullcontext():
-                buffer = device.allocate(self.nbytes)
+            link, (slab, offset, _) = self.homes.route.inbound, self._block
+            buffer = self.homes.allocate(self.nbytes)
             self._wait_for_users_of_home(link.stream)
             with self.homes.route.lock:
                 self._move = storage, buffer, link.start_copy(buffer, 0, slab, offset, self.nbytes)

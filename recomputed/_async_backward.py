@@ -15,9 +15,9 @@ from recomputed._checkpoint.sessions import SESSION_KEY, session_for_other_threa
 from recomputed._compat import settings
 from recomputed._compat.autocast import Autocast
 from recomputed._step import rewinding
-from recomputed._step.retrying import BLOCK_KEY
 from recomputed._step.caller import CALLER_KEY, Caller
 from recomputed._step.hooks import before_backward, inheriting
+from recomputed._step.retrying import BLOCK_KEY
 from recomputed._step.worker import Worker
 
 

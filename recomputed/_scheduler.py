@@ -100,6 +100,9 @@ class RecomputeScheduler:
             self._suspicion.before_block()
             hooks.open_block(block)
             self._regions.begin_block(block, last)
+            if (device := self._steps.managed_device) is not None:
+                # The first op to need a gradient would come too late: its weight has to be brought in before.
+                block.guess_step(device)
         except BaseException:
             hooks.close_block(block)
             block.end(None)

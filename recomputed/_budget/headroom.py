@@ -64,8 +64,14 @@ class Headroom:
         before, self._flushes = self._flushes, self._device.flush_count()
         self._has_flushed |= self._flushes > before
 
-    def begin_step(self, free_bytes: int, largest_bytes: int, least_bytes: Callable[[], int] | None) -> None:
-        """`largest_bytes` is of the last step. `least_bytes` is `None` if that one has failed."""
+    def begin_step(
+        self, free_bytes: int, largest_bytes: int, least_bytes: Callable[[], int] | None, *, is_paging: bool
+    ) -> None:
+        """`largest_bytes` is of the last step. `least_bytes` is `None` if that one has failed.
+
+        While managed state `is_paging`, its pool and that of the activations take turns at the same room.
+        Each turn is a flush, whatever is left unused.
+        """
         (held_bytes, unused_bytes), self._fullest = self._fullest, (0, 0)
         self.count_flushes()
         has_flushed, self._has_flushed = self._has_flushed, False
@@ -78,7 +84,7 @@ class Headroom:
         self._sizes.append(largest_bytes)
         if self._steps == 2:
             self._learn(min(self._gap_bytes, free_bytes // 4), free_bytes, least_bytes)
-        elif has_flushed:
+        elif has_flushed and not is_paging:
             flushed_at, self._flushed_at = self._flushed_at, self._steps
             if self._steps - flushed_at <= _CLOSE_STEPS and self._raises < len(_SHARES):
                 given_up = int(_SHARES[self._raises] * max(held_bytes - least_bytes(), 0))

@@ -92,7 +92,9 @@ class Monitor:
         growth_bytes = max(self._past_growth, default=self.free_bytes // 2)
         self.target_bytes = max(0, self.free_bytes - max(growth_bytes, self._forward_growth.nbytes or 0))
         if self.headroom is not None:
-            self.headroom.begin_step(self.free_bytes, last_outlook.largest_bytes, least_bytes)
+            self.headroom.begin_step(
+                self.free_bytes, last_outlook.largest_bytes, least_bytes, is_paging=self.movable.is_paging
+            )
             self.target_bytes = self.headroom.taken_from(self.target_bytes)
         self._work_out_room()
 
@@ -194,5 +196,5 @@ class Monitor:
         self._most_held_bytes = max(self._most_held_bytes, held_bytes) if self._outlook.in_backward else 0
         self.other_bytes = max(0, used_bytes - held_bytes - self.movable.spare_bytes)
         self._work_out_room()
-        self.movable.note_usage(used_bytes + self.margin_bytes)
+        self.movable.note_usage(used_bytes, self.margin_bytes)
         self._other_after_trim = min(self._other_after_trim, self.other_bytes)

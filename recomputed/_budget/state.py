@@ -9,11 +9,15 @@ import torch
 
 class MovableState(Protocol):
     @property
+    def is_paging(self) -> bool:
+        """Whether any of it lives in a tier."""
+
+    @property
     def spare_bytes(self) -> int:
         """How much is on the device beyond what the next ops need there. Negative if they need more."""
 
-    def note_usage(self, nbytes: int) -> None:
-        """The process needs that much now, with the state that is on the device."""
+    def note_usage(self, used_bytes: int, margin_bytes: int) -> None:
+        """The process has that much now, with the state that is on the device, and needs the margin too."""
 
     def shed(self, nbytes: int) -> int:
         """Move that much away, as far as that can be done. Return how much."""
@@ -32,9 +36,10 @@ class MovableState(Protocol):
 
 
 class FixedState:
+    is_paging = False
     spare_bytes = 0
 
-    def note_usage(self, nbytes: int) -> None:
+    def note_usage(self, used_bytes: int, margin_bytes: int) -> None:
         pass
 
     def shed(self, nbytes: int) -> int:

@@ -168,16 +168,16 @@ class Listener:
             # On a CPU such an op mostly calls another for each tensor.
             self._watcher.set(self.wants_reads)
             return False
-        if (making is not None or made_bytes) and not is_list:
+        if is_list:
+            pager.use_in_place(entries, written)
+        elif making is not None or made_bytes:
             # The CPU's pool asks for the room that it really needs.
             is_asked = making is not None and not pager.homes.copies
             pager.use_for_update(entries, written, [made_bytes] if made_bytes and not is_asked else [])
-        elif self.in_block:
-            pager.use(entries, written, is_list=is_list)
         else:
-            pager.clean()
-            with pager.sparing_small_results() if is_list else contextlib.nullcontext():
-                pager.use(entries, written, is_list=is_list)
+            if not self.in_block:
+                pager.clean()
+            pager.use(entries, written)
         if not (self.in_block or pager.mover.hears_writes or (making and making.uses_only_ops)):
             # The program's own code is next, and may use them in ways that are not heard of.
             pager.mover.land()

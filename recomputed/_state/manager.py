@@ -70,7 +70,7 @@ class Manager:
         self._room_bytes = self._block_bytes = 0
         self._fetched_before = self._sent_before = 0
         self._homed = StateBytes()
-        self._has_warned = self._is_stepping = False
+        self._has_warned = self._is_stepping = self._has_had_backward = False
         #: By `id`, the optimizers that have stepped since everything was last looked at.
         self._stepped: set[int] = set()
 
@@ -135,14 +135,14 @@ class Manager:
         self.listener.look_for_unheard_code()
         with pager.working():
             if pager.keys and self._phase is Phase.AFTER_STEP:
-                self._orders[None] = Order(pager.keys, pager.need_bytes)
+                self._orders[None] = Order(pager.keys)
             if self._stepped or not self._managed.optimizers:
                 pager.mover.count_step()
             self._scan()
             loading.bring_in(pager)
-            self.sharing.begin_block()
+            self.sharing.begin_block(has_update=bool(self.listener.deferred.tasks))
             self._kind_of_block = self._inventory.sizes().gradients > 0, bool(self.listener.deferred.tasks)
-            self._homed = StateBytes()
+            self._homed, self._has_had_backward = StateBytes(), False
             self._fetched_before, self._sent_before = self.homes.fetched_bytes, self.homes.sent_bytes
             self._enter(Phase.IN_BLOCK)
 
@@ -150,7 +150,7 @@ class Manager:
         pager = self._pager
         with pager.working() as can_work:
             if can_work and self._phase is Phase.IN_BLOCK:
-                if pager.keys:
+                if pager.keys and (self._has_had_backward or self._kind_of_block not in self._orders):
                     self._orders[self._kind_of_block] = Order(pager.keys, pager.need_bytes)
                     self._block_bytes = max(pager.need_bytes) - (pager.total_bytes - self._room_bytes)
                     self.sharing.traffic_bytes = self.homes.fetched_bytes - self._fetched_before
@@ -160,6 +160,7 @@ class Manager:
 
     def in_backward(self, roots: Iterable[object]) -> contextlib.AbstractContextManager[None]:
         """Around a backward from these tensors."""
+        self._has_had_backward = True
         self.listener.finish()
         with self._pager.working():
             self._pager.mover.let_go()  # On a GPU, another thread runs it.

@@ -119,12 +119,17 @@ class Mover:
                 freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
         return freed_bytes
 
-    def send_ahead(self, nbytes: int, spared: Collection[Entry]) -> None:
-        """A copy that starts only when its room is needed holds the kernels up."""
-        if self._homes.copies and nbytes > 0:
-            self._have_leaving(nbytes, spared, self.weights_have_to_leave)
+    def send_ahead(self, nbytes: int, spared: Collection[Entry], needed_from: int = 0) -> None:
+        """A copy that starts only when its room is needed holds the kernels up.
 
-    def _have_leaving(self, nbytes: int, spared: Collection[Entry], takes_weights: bool) -> list[Entry]:
+        Nothing goes that is used before the position at which the room is `needed_from`.
+        """
+        if self._homes.copies and nbytes > 0:
+            self._have_leaving(nbytes, spared, self.weights_have_to_leave, needed_from)
+
+    def _have_leaving(
+        self, nbytes: int, spared: Collection[Entry], takes_weights: bool, needed_from: int = 0
+    ) -> list[Entry]:
         leaving = [entry for entry in self._moving if entry.place is Place.LEAVING]
         nbytes -= sum(entry.nbytes for entry in leaving)
         if nbytes <= 0:
@@ -134,7 +139,8 @@ class Mover:
         while self._ranking and nbytes > 0:
             rank, entry = self._ranking[0]
             is_candidate = rank is entry.rank and entry.place is Place.HERE
-            if is_candidate and entry.kind is Kind.WEIGHT and entry.home is None and not takes_weights:
+            is_new_weight = entry.kind is Kind.WEIGHT and entry.home is None and not takes_weights
+            if is_candidate and entry not in kept and (is_new_weight or -rank[2] < needed_from):
                 break
             heapq.heappop(self._ranking)
             if is_candidate and entry not in kept and self.is_idle(entry) and self._send(entry):
@@ -161,6 +167,8 @@ class Mover:
         # Weights that have to go at the turn anyway may as well go before gradients, which soon die.
         is_due = entry.kind is Kind.WEIGHT and entry.home is not None and self.weights_have_to_leave
         rank = Kind.GRADIENT - 0.5 if is_due and not self.order.is_to_come(entry.key) else entry.kind
+        if entry.kind is Kind.GRADIENT and entry.is_temporary and entry.key[2] >= 0:
+            rank = Kind.WEIGHT + 0.5  # It dies with the update that is waiting for it.
         # What an op has just made is likely to be used, and freed, at once.
         position = 0 if entry.key == NO_KEY else self.order.position(entry.key)
         # The same ones go each time, or all would come to have homes.

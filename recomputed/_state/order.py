@@ -18,7 +18,9 @@ class Order:
     def __init__(self, keys: Sequence[Key] = (), need_bytes: Sequence[int] = ()) -> None:
         """`need_bytes` is the most that the rest of the process needed from each use to the next."""
         self._keys, self._need_bytes = keys, need_bytes
-        self._most_bytes = [*itertools.accumulate(reversed(need_bytes), max)][::-1]
+        #: For each use, the greatest need from there on, and where that is, negated.
+        needs = [(nbytes, -position) for position, nbytes in enumerate(need_bytes)]
+        self._peaks = [*itertools.accumulate(reversed(needs), max)][::-1]
         self._positions: dict[Key, list[int]] = collections.defaultdict(list)
         for position, key in enumerate(keys):
             self._positions[key].append(position)
@@ -57,5 +59,7 @@ class Order:
         return self._need_bytes[max(self._next - 1, 0)] if self._need_bytes else 0
 
     @property
-    def most_bytes_to_come(self) -> int:
-        return self._most_bytes[max(self._next - 1, 0)] if self._most_bytes else 0
+    def peak_to_come(self) -> tuple[int, int]:
+        """Its bytes, and its position."""
+        nbytes, position = self._peaks[max(self._next - 1, 0)] if self._peaks else (0, 0)
+        return nbytes, -position

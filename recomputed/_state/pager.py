@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import cast
 
 import torch
 
 from offload import Device, OffloadError
+from offload.device import Accelerator
 from offload.errors import suppress_out_of_memory
 from offload.homes import Homes, Place, occupied, turn
 from recomputed import _compat
@@ -30,6 +31,7 @@ _MOST_RECORDED_USES = 200_000
 _CLEAN_BYTES = 2 << 20
 #: Room for norms, counters and the like.
 _SMALL_RESULTS_BYTES = 1 << 20
+_HUGE_SHARE = 1 / 8
 # One parameter's update comes back to its tensors within this many ops.
 _UPDATE_OPS = 12
 
@@ -58,7 +60,7 @@ class Pager:
         #: Truthy while a signal's handler could not be given a finished update in the middle of this work.
         self.unfinished: Collection[object] = ()
         self._updating: collections.deque[Sequence[Entry]] = collections.deque(maxlen=_UPDATE_OPS)
-        self._clean_bytes = 0
+        self._clean_bytes = self._rest_bytes = 0
         self._is_working = False
 
     @contextlib.contextmanager
@@ -106,6 +108,7 @@ class Pager:
 
     def follow(self, order: Order) -> None:
         self.mover.follow(order)
+        self.homes.begin_phase()
         self.keys, self.need_bytes = [], []
         self._updating.clear()
 
@@ -115,10 +118,9 @@ class Pager:
         written: Collection[Entry] = (),
         extra_bytes: int = 0,
         *,
-        is_list: bool = False,
         spared: Collection[Entry] = (),
     ) -> None:
-        """A kernel is about to get these, and to allocate `extra_bytes`. No weight leaves for a list."""
+        """A kernel is about to get these, and to allocate `extra_bytes`."""
         mover, order = self.mover, self.mover.order
         self.homes.note_stream()
         mover.hold(entries)
@@ -133,18 +135,29 @@ class Pager:
         spared = {*spared, *ahead}
         # All copies start now, and each fetch waits only for those that make its own room.
         mover.send_ahead(sum(entry.nbytes for entry in away) - free_bytes, spared)
-        free_up = functools.partial(mover.free_up, takes_weights=False) if is_list else mover.free_up_anyhow
-        free_bytes += free_up(-free_bytes, spared)
+        free_bytes += mover.free_up_anyhow(-free_bytes, spared)
         for entry in away:
-            free_bytes += free_up(entry.nbytes - free_bytes, spared)
+            free_bytes += mover.free_up_anyhow(entry.nbytes - free_bytes, spared)
             # With no room, a kernel does better to read it in place than to pass the budget.
             if not self.homes.copies or self._fetch(entry, free_bytes):
                 free_bytes -= entry.nbytes
         for entry in entries:
             mover.hand_out(entry, writes=entry in written)
+        if (
+            self.homes.has_fixed_segments
+            and order.bytes_until_next - need_bytes > self.total_bytes * _HUGE_SHARE
+        ):
+            # Logits are next. They need whole segments, of which any tensor may keep one.
+            mover.let_go()
+            mover.hold(entries)
+            mover.land()
+            mover.free_up(self.total_bytes, (), takes_weights=mover.weights_have_to_leave)
+            return
         free_bytes = self._fetch_ahead(ahead, spared, free_bytes)
-        growth_bytes = max(order.most_bytes_to_come - need_bytes - extra_bytes, 0)
-        mover.send_ahead(self.ahead_bytes + growth_bytes - free_bytes, spared)
+        mover.send_ahead(self.ahead_bytes - free_bytes, spared)
+        peak_bytes, position = order.peak_to_come
+        if (growth_bytes := peak_bytes - need_bytes - extra_bytes) > 0:
+            mover.send_ahead(self.ahead_bytes + growth_bytes - free_bytes, spared, position)
 
     def use_for_update(self, entries: Sequence[Entry], written: Collection[Entry], sizes: list[int]) -> None:
         """Like `use`, for an op that must not run out of memory, and will allocate tensors of these sizes."""
@@ -152,13 +165,19 @@ class Pager:
         self.mover.let_go()
         self.use(entries, written, sum(sizes), spared=self._in_update)
         self._updating.append(entries)
-        # The op has no cap, and finds these blocks, which had one. One block for all would not do: the
-        # allocator never cuts a small tensor from a large block.
-        while sizes and self.device.is_accelerator:
+        if sizes and self.device.is_accelerator:
+            self._cache_blocks(sizes)
+
+    def _cache_blocks(self, sizes: list[int]) -> None:
+        """An op that has no cap finds these blocks, which had one, and room for small results.
+
+        One block for all would not do: the allocator never cuts a small tensor from a large block.
+        """
+        while True:
             with suppress_out_of_memory(), self.device.capped(self.total_bytes):
                 list(map(self.device.allocate, [*sizes, _SMALL_RESULTS_BYTES]))
                 return
-            if not self.shed(max(sum(sizes), self.ahead_bytes)):
+            if not self.shed(max(sum(sizes), self.ahead_bytes, 1)):
                 return
 
     @property
@@ -183,21 +202,26 @@ class Pager:
                 self.mover.bring_back(entry)
             self.inventory.remove([entry])
 
-    @contextlib.contextmanager
-    def sparing_small_results(self) -> Iterator[None]:
-        """Around the use of a list, outside the cap. Its op makes small results, as clipping does.
+    def use_in_place(self, entries: Sequence[Entry], written: Collection[Entry]) -> None:
+        """For an accelerator's op on a whole list. One pass across the link costs no more than a fetch."""
+        self.homes.note_stream()
+        self._cache_blocks([])
+        self.mover.hold(entries)
+        for entry in entries:
+            self.mover.hand_out(entry, writes=entry in written)
 
-        The free room may all be gaps in large segments, and then the allocator would pass `total` for those.
-        """
-        _held = None
-        if self.homes.copies:
-            with suppress_out_of_memory(), self.device.capped(self.total_bytes):
-                _held = self.device.allocate(_SMALL_RESULTS_BYTES)
-        yield
-
-    def note_usage(self, nbytes: int) -> None:
+    def note_usage(self, used_bytes: int, margin_bytes: int) -> None:
+        before, self._rest_bytes = self._rest_bytes, used_bytes - self.here_bytes
         if self.need_bytes:
-            self.need_bytes[-1] = max(self.need_bytes[-1], nbytes - self.here_bytes)
+            self.need_bytes[-1] = max(self.need_bytes[-1], self._rest_bytes + margin_bytes)
+        if (
+            before - self._rest_bytes > self.total_bytes * _HUGE_SHARE
+            and self.homes.all
+            and self.homes.has_fixed_segments
+        ):
+            # Gradients would be cut from the blocks that logits have left, and keep the next logits from
+            # them.
+            cast(Accelerator, self.device).empty_cache()
 
     def _record(self, entries: Sequence[Entry], need_bytes: int) -> None:
         for entry in entries:

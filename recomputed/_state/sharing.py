@@ -28,19 +28,25 @@ class Sharing:
         self._room_bytes, self._rate = 0, 0.0
         self._share_bytes: int | None = None
 
-    def begin_block(self) -> None:
+    def begin_block(self, *, has_update: bool) -> None:
+        """An update that has been put off brings all that is away back, in this block's forward."""
+        self.traffic_bytes = max(self.traffic_bytes, self._pager.homes.away_bytes * has_update)
         self.extra.count_step()
         self._has_run_out = False
+
+    @property
+    def is_paging(self) -> bool:
+        return bool(self._pager.homes.all)
 
     @property
     def spare_bytes(self) -> int:
         pager = self._pager
         movable_bytes = pager.movable_bytes
         working_bytes = min(pager.inventory.largest_bytes + 2 * pager.ahead_bytes, movable_bytes)
-        return movable_bytes - pager.homes.away_bytes - working_bytes - (self.extra.nbytes or 0)
+        return movable_bytes - pager.homes.away_bytes - working_bytes
 
-    def note_usage(self, nbytes: int) -> None:
-        self._pager.note_usage(nbytes)
+    def note_usage(self, used_bytes: int, margin_bytes: int) -> None:
+        self._pager.note_usage(used_bytes, margin_bytes)
 
     def shed(self, nbytes: int) -> int:
         with self._pager.working() as can_work:
@@ -59,7 +65,7 @@ class Sharing:
         pager = self._pager
         if self.spare_bytes <= 0 or not self.shed(max(self.spare_bytes // 4, pager.ahead_bytes)):
             return False
-        if pager.mover.order.most_bytes_to_come and not self._has_run_out:
+        if pager.mover.order.peak_to_come[0] and not self._has_run_out:
             # The last step's figures were not enough to go by.
             self._has_run_out, extra_bytes = True, (self.extra.nbytes or 0) + pager.ahead_bytes
             self.extra.learn(min(extra_bytes, int(pager.total_bytes * _MOST_EXTRA_SHARE)))

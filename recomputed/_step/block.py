@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from offload.devices import initialized_devices
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat.patches import Patch
@@ -79,10 +78,7 @@ class Block:
         return self.step
 
     def guess_step(self, device: torch.device) -> None:
-        """Beside a GPU, work on the host is likely to be no more than the making of a batch."""
-        if (device.type != "cpu" or not initialized_devices()) and (
-            step := self.steps.begin(device)
-        ) is not None:
+        if (step := self.steps.begin(device)) is not None:
             self._adopt(step)
 
     def _adopt(self, step: Step) -> None:

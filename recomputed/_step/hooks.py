@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from offload.devices import initialized_devices
 from offload.errors import is_out_of_memory
 from recomputed import _compat
 from recomputed._compat import patches
@@ -66,7 +67,8 @@ class ThreadHooks(_compat.DispatchMode):
         if block is not None and _compat.is_ordinary(tensor):
             if tensor.requires_grad:
                 block.step_for(tensor)
-            else:
+            # Beside a GPU, work on the host is likely to be no more than the making of a batch.
+            elif not (tensor.is_cpu and initialized_devices()):
                 block.guess_step(tensor.device)
 
     @_compat.never_compiled

@@ -60,6 +60,10 @@ class Managing:
             raise
         self._hooks.renew()
 
+    @property
+    def device(self) -> torch.device | None:
+        return None if self._runtime is None else self._runtime.device.torch_device
+
     def begin_step(self, runtime: Runtime) -> None:
         if runtime is not self._runtime and runtime.device.torch_device == self._managed.device():
             self._attach(runtime)

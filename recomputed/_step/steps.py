@@ -50,6 +50,10 @@ class Steps:
         self._managing = self._managing or Managing()
         self._managing.add(given, device, self._runtime_for_weights)
 
+    @property
+    def managed_device(self) -> torch.device | None:
+        return None if self._managing is None else self._managing.device
+
     def _runtime_for_weights(self, torch_device: torch.device) -> Runtime | None:
         device = offload.device_for(torch_device)
         self._ends_on_host = device is not None and not device.is_accelerator

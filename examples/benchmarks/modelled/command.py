@@ -29,7 +29,6 @@ _HEADER = [
     *("Method", "Step ms", "Over plain", "First step ms", "Reserved GiB", "Pinned GiB", "Host ms"),
     *("Host µs a kernel", "Predicted ms", "Steps run again"),
 ]
-_WHOLE_LOOP = "managed"
 _HARDWARE = "A model of an H100. Nothing here has run on a GPU."
 _MOST_RETRIES = 8
 
@@ -132,17 +131,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--workload",
         action="append",
-        choices=[*WORKLOADS, _WHOLE_LOOP],
+        choices=[*WORKLOADS, *whole_loop.WORKLOADS],
         help="can be repeated (default: all)",
     )
     args = parser.parse_args(argv)
     has_fitted = True
-    for name in args.workload or [*WORKLOADS, _WHOLE_LOOP]:
-        if name == _WHOLE_LOOP:
-            rows = required(
-                attempt(name, partial(whole_loop.measure, args.rounds, args.tiny), MALLOC_FOR_TIME), name
-            )
-            print_table("Modelled: the whole loop on an 8B shape", whole_loop.HEADER, rows, _HARDWARE)
+    for name in args.workload or [*WORKLOADS, *whole_loop.WORKLOADS]:
+        if name in whole_loop.WORKLOADS:
+            measure = partial(whole_loop.measure, whole_loop.WORKLOADS[name], args.rounds, args.tiny)
+            rows = required(attempt(name, measure, MALLOC_FOR_TIME), name)
+            print_table(f"Modelled: {name}, in 24 GiB", whole_loop.HEADER, rows, _HARDWARE)
             continue
         results = required(
             attempt(name, partial(_measure, name, args.rounds, args.tiny), MALLOC_FOR_TIME), name

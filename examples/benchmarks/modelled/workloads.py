@@ -12,12 +12,13 @@ from recomputed._demo.workload import Workload
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
 _LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32, "vocab_size": 32_000}
 _LLAMA_8B = {**_LLAMA_7B, "intermediate_size": 14_336, "vocab_size": 128_256}
+_QWEN_32B = {"hidden_size": 5120, "intermediate_size": 27_648, "num_hidden_layers": 64, "vocab_size": 152_064}
 
 
 def _language_model(tiny: bool, sequences: int, **sizes: int) -> Workload:
     if tiny:
         sizes["num_hidden_layers"] = 3
-    config = transformers.LlamaConfig(num_attention_heads=32, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(use_cache=False, **{"num_attention_heads": 32, **sizes})
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tokens = torch.zeros(sequences, 2048, dtype=torch.int64)
     return Workload(
@@ -41,13 +42,21 @@ def build_fused(tiny: bool) -> Workload:
     return workload
 
 
-def build_lora(tiny: bool) -> Workload:
-    """The shape of Llama-2-7B with LoRA on every linear layer, on 2,048 tokens."""
+def _with_lora(workload: Workload) -> Workload:
     import peft
 
-    workload = _language_model(tiny, 1, **_LLAMA_7B)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), workload.model)
     return workload
+
+
+def build_lora(tiny: bool) -> Workload:
+    """The shape of Llama-2-7B with LoRA on every linear layer, on 2,048 tokens."""
+    return _with_lora(_language_model(tiny, 1, **_LLAMA_7B))
+
+
+def build_lora_32b(tiny: bool) -> Workload:
+    """The sizes of Qwen2.5-32B with LoRA on every linear layer, on 4 x 2,048 tokens."""
+    return _with_lora(_language_model(tiny, 4, num_attention_heads=40, num_key_value_heads=8, **_QWEN_32B))
 
 
 def _classifier(model: nn.Module, layer: str, count: int) -> Workload:
