@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload.device import Stream
+from offload.homes import Place
 from recomputed import _compat
 from recomputed._memory.geometry import Geometry
 from recomputed._native import uses
@@ -89,9 +90,9 @@ class Deferred:
 
     def split(self, call: ListCall, *, puts_off: bool, trusts_strangers: bool) -> Any:
         """Return the op's result. Of an op that `can_be_split`."""
-        entries, stream = self._pager.inventory.by_address, self._pager.device.current_stream()
+        stream = self._pager.device.current_stream()
         arguments: dict[Any, Any] = dict([*enumerate(call.args), *call.kwargs.items()])
-        names, written = list(describe(call.op).positions), describe(call.op).written
+        names, written = list(describe(call.op).positions), _written_by(call)
         name_of = {key: names[key] if isinstance(key, int) else key for key in arguments}
         # A factor or a learning rate may have changed by the time that the task runs.
         shared = [key for key, value in arguments.items() if isinstance(value, torch.Tensor)]
@@ -112,17 +113,19 @@ class Deferred:
             return task
 
         results: dict[int, torch.Tensor] = {}
-        unmanaged, has_run_one = [], False
-        for index in range(len(call.args[0])):
-            own = [each[index] for each in views.values()]
-            is_known = [view.address in entries or view.storage in uses.hollow for view in own]
-            if not any(is_known):
-                unmanaged.append(index)
-                continue
+        elements = [[each[index] for each in views.values()] for index in range(len(call.args[0]))]
+        # These need no trip, so they go in one call, and before any other has them make room.
+        at_once = [
+            index
+            for index, own in enumerate(elements)
+            if not any(map(self._is_managed, own)) or (written and all(map(self._is_ready, own)))
+        ]
+        if has_run_one := bool(at_once):
+            results.update(zip(at_once, self._run_now(task_for(at_once)) or (), strict=False))
+        for index in sorted(set(range(len(elements))) - set(at_once)):
+            own = elements[index]
             task = task_for([index])
-            has_stranger = any(
-                view.geometry.shape and not known for view, known in zip(own, is_known, strict=True)
-            )
+            has_stranger = any(view.geometry.shape and not self._is_managed(view) for view in own)
             # The first runs now: it raises what the whole op would, and shows the type of the results.
             if not (puts_off and has_run_one and (trusts_strangers or not has_stranger)):
                 results.update(zip([index], self._run_now(task) or (), strict=False))
@@ -134,12 +137,17 @@ class Deferred:
                 results[index] = task.result.tensor()
             self._add(task)
             self.has_strangers |= has_stranger
-        if unmanaged:
-            results.update(zip(unmanaged, self._run_now(task_for(unmanaged)) or (), strict=False))
         if written and "_foreach_" in str(call.op):
             # Its kernel would have done so, but has been given other objects.
             torch.autograd.graph.increment_version(call.args[0])
         return [results[index] for index in sorted(results)] if results else None
+
+    def _is_managed(self, view: _View) -> bool:
+        return view.address in self._pager.inventory.by_address or view.storage in uses.hollow
+
+    def _is_ready(self, view: _View) -> bool:
+        entry = self._pager.inventory.by_address.get(view.address)
+        return view.address not in self.tasks and (entry is None or entry.place is Place.HERE)
 
     def _add(self, task: _Task) -> None:
         groups = {id(tasks): tasks for tasks in map(self.tasks.get, task.addresses) if tasks is not None}
@@ -176,12 +184,16 @@ class Deferred:
             [entries[v.address] for v in views if v.address in entries] for views in (task.written, task.read)
         )
         sizes = [] if task.written else [view.geometry.nbytes for view in task.arguments[0]]
-        pager.use_for_update(list(dict.fromkeys(written + read)), written, sizes)
+        if len(task.arguments[0]) > 1 and not sizes:
+            pager.use_in_place(written + read, set(written))
+        else:
+            pager.use_for_update(list(dict.fromkeys(written + read)), written, sizes)
         with torch.inference_mode(False), _compat.unobserved(), _compat.no_function_modes():
             arguments = {key: _tensors(value) for key, value in task.arguments.items()}
             args = [arguments.pop(key) for key in list(arguments) if isinstance(key, int)]
             with pager.homes.working_on(task.stream):
                 results = task.kernel(*args, **arguments)
+        pager.mover.let_go()
         if task.result is not None:
             pager.homes.swap(task.result.storage, results[0].untyped_storage())
             uses.hollow.discard(task.result.storage)
@@ -191,11 +203,16 @@ class Deferred:
 
 def tensors_of(call: ListCall) -> Iterator[tuple[torch.Tensor, bool]]:
     """Its tensor arguments, and whether it writes each."""
-    op = describe(call.op)
+    op, written = describe(call.op), _written_by(call)
     for name, value in (*zip(op.positions, call.args, strict=False), *call.kwargs.items()):
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, torch.Tensor):
-                yield each, name in op.written
+                yield each, name in written
+
+
+def _written_by(call: ListCall) -> set[str]:
+    """A fused optimizer writes its gradients only to unscale them."""
+    return set(describe(call.op).written) - ({"grads"} if call.kwargs.get("grad_scale") is None else set())
 
 
 def can_be_split(call: ListCall) -> bool:

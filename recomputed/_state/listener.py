@@ -169,7 +169,7 @@ class Listener:
             self._watcher.set(self.wants_reads)
             return False
         if is_list:
-            pager.use_in_place(entries, written)
+            pager.use_in_place(entries, set(written))
         elif making is not None or made_bytes:
             # The CPU's pool asks for the room that it really needs.
             is_asked = making is not None and not pager.homes.copies

@@ -39,6 +39,7 @@ from recomputed._state.watcher import NEAR_BYTES
 
 # These are shares of the room that the rest of the process leaves.
 _AHEAD_SHARE, _MARGIN_SHARE, _ACTIVATION_SHARE = 1 / 32, 1 / 12, 1 / 4
+_SMALL_SHARE = 1 / 8192
 # How full closing may leave the device.
 _CLOSING_SHARE = 0.9
 # A step is left alone if there is room for so many copies of its parameters, or twice that while it has no
@@ -289,6 +290,9 @@ class Manager:
         pager.clean()
         self._room_bytes = max(pager.total_bytes - pager.rest_bytes, 0)
         pager.ahead_bytes = int(self._room_bytes * _AHEAD_SHARE)
+        pager.mover.small_bytes = min(
+            int(self._room_bytes * _SMALL_SHARE), self._inventory.largest_bytes // 2
+        )
 
     def _check_tier(self, *, flushes: bool = False) -> None:
         try:

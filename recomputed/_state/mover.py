@@ -42,7 +42,12 @@ class Mover:
         #: By thread.
         self._recent: dict[int, list[Collection[Entry]]] = {}
         self._pointed_at: collections.deque[Entry] = collections.deque(maxlen=_RECENT_POINTERS)
+        #: An entry of fewer bytes leaves last, since its trips would cost more in calls than they free.
+        self.small_bytes = 0
         self._moving: dict[Entry, None] = {}
+        #: Those of them that are on their way out, oldest first.
+        self._leaving: dict[Entry, None] = {}
+        self._leaving_bytes = 0
         #: A heap of those that may be here, by rank. An item is stale once its entry has another rank.
         self._ranking: list[tuple[tuple[float, ...], Entry]] = []
 
@@ -112,11 +117,10 @@ class Mover:
 
     def free_up(self, nbytes: int, spared: Collection[Entry], *, takes_weights: bool) -> int:
         """`takes_weights` is whether a weight that has no home may get one."""
-        freed_bytes = 0
-        for entry in self._have_leaving(nbytes, spared, takes_weights) if nbytes > 0 else ():
-            if freed_bytes < nbytes:
-                self._land(entry)
-                freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
+        freed_bytes = self._send_more(nbytes, spared, takes_weights)
+        while freed_bytes < nbytes and self._leaving:
+            self._land(entry := next(iter(self._leaving)))
+            freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
         return freed_bytes
 
     def send_ahead(self, nbytes: int, spared: Collection[Entry], needed_from: int = 0) -> None:
@@ -125,18 +129,18 @@ class Mover:
         Nothing goes that is used before the position at which the room is `needed_from`.
         """
         if self._homes.copies and nbytes > 0:
-            self._have_leaving(nbytes, spared, self.weights_have_to_leave, needed_from)
+            self._send_more(nbytes, spared, self.weights_have_to_leave, needed_from)
 
-    def _have_leaving(
+    def _send_more(
         self, nbytes: int, spared: Collection[Entry], takes_weights: bool, needed_from: int = 0
-    ) -> list[Entry]:
-        leaving = [entry for entry in self._moving if entry.place is Place.LEAVING]
-        nbytes -= sum(entry.nbytes for entry in leaving)
-        if nbytes <= 0:
-            return leaving
+    ) -> int:
+        """Until that much is gone, or on its way. Some is gone at once, as all is on a CPU."""
+        freed_bytes = 0
+        if nbytes <= self._leaving_bytes:
+            return freed_bytes
         kept, stayed = {*spared, *self.held}, []
         self._update_ranking()
-        while self._ranking and nbytes > 0:
+        while self._ranking and freed_bytes + self._leaving_bytes < nbytes:
             rank, entry = self._ranking[0]
             is_candidate = rank is entry.rank and entry.place is Place.HERE
             is_new_weight = entry.kind is Kind.WEIGHT and entry.home is None and not takes_weights
@@ -144,13 +148,12 @@ class Mover:
                 break
             heapq.heappop(self._ranking)
             if is_candidate and entry not in kept and self.is_idle(entry) and self._send(entry):
-                leaving.append(entry)
-                nbytes -= entry.nbytes
+                freed_bytes += entry.nbytes * (entry.place is Place.AWAY)
             elif is_candidate:
                 stayed.append((rank, entry))
         for item in stayed:
             heapq.heappush(self._ranking, item)
-        return leaving
+        return freed_bytes
 
     def _update_ranking(self) -> None:
         if len(self._ranking) > 4 * len(self._inventory.by_address):
@@ -172,7 +175,12 @@ class Mover:
         # What an op has just made is likely to be used, and freed, at once.
         position = 0 if entry.key == NO_KEY else self.order.position(entry.key)
         # The same ones go each time, or all would come to have homes.
-        return rank, entry.home is None, -position, entry.used_at
+        return (
+            rank + len(Kind) * (entry.nbytes < self.small_bytes),
+            entry.home is None,
+            -position,
+            entry.used_at,
+        )
 
     def send_now(self, entry: Entry) -> None:
         self._send(entry)
@@ -198,8 +206,11 @@ class Mover:
             if not (isinstance(error, OffloadError) or is_out_of_memory(error)):
                 raise
             self.failure = str(error)
-        if entry.is_exposed or not self.hears_uses:
+        if entry.place is not Place.LEAVING or entry.is_exposed or not self.hears_uses:
             self._land(entry)
+        else:
+            self._leaving[entry] = None
+            self._leaving_bytes += entry.nbytes
         return entry.place is not Place.HERE
 
     # Coming back
@@ -221,6 +232,8 @@ class Mover:
     def land(self) -> None:
         for entry in list(self._moving):
             self._land(entry)
+        # Ctrl-C can come between a move and its count.
+        self._leaving, self._leaving_bytes = {}, 0
 
     def _land(self, entry: Entry) -> None:
         if entry.home is not None:
@@ -229,6 +242,9 @@ class Mover:
 
     def _note_still(self, entry: Entry) -> None:
         self._moving.pop(entry, None)
+        if entry in self._leaving:
+            del self._leaving[entry]
+            self._leaving_bytes -= entry.nbytes
         if entry.rank is not None and entry.place is Place.HERE:
             self._inventory.unranked[entry] = None
 

@@ -124,6 +124,12 @@ class Pager:
         mover, order = self.mover, self.mover.order
         self.homes.note_stream()
         mover.hold(entries)
+        if (
+            entries
+            and not extra_bytes
+            and all(each.nbytes < mover.small_bytes and each.home is None for each in entries)
+        ):
+            return
         free_bytes = self.free_bytes
         need_bytes = self.total_bytes - free_bytes - self.here_bytes
         self._record(entries, need_bytes)
@@ -151,7 +157,8 @@ class Pager:
             mover.let_go()
             mover.hold(entries)
             mover.land()
-            mover.free_up(self.total_bytes, (), takes_weights=mover.weights_have_to_leave)
+            small = {entry for entry in self.inventory.entries() if entry.nbytes < mover.small_bytes}
+            mover.free_up(self.total_bytes, small, takes_weights=mover.weights_have_to_leave)
             return
         free_bytes = self._fetch_ahead(ahead, spared, free_bytes)
         mover.send_ahead(self.ahead_bytes - free_bytes, spared)
@@ -203,9 +210,10 @@ class Pager:
             self.inventory.remove([entry])
 
     def use_in_place(self, entries: Sequence[Entry], written: Collection[Entry]) -> None:
-        """For an accelerator's op on a whole list. One pass across the link costs no more than a fetch."""
+        """For an op on a whole list. On an accelerator, a pass across the link costs no more than a fetch."""
         self.homes.note_stream()
-        self._cache_blocks([])
+        if self.device.is_accelerator:
+            self._cache_blocks([])
         self.mover.hold(entries)
         for entry in entries:
             self.mover.hand_out(entry, writes=entry in written)

@@ -42,3 +42,12 @@ def test_it_gets_the_plain_weights_in_checkpointings_memory_and_in_less(run):
             run("--checkpointing")
         digest, _, out = run("--budget", "90%")
     assert digest == plain and "in a tier" in out
+
+
+def test_a_run_that_is_stopped_resumes_to_the_same_weights(run, tmp_path):
+    managed = "--batch-size", "1", "--length", "32", "--budget", "90%", "--state", str(tmp_path / "run.pt")
+    plain, _, _ = run("--plain", "--steps", "3", *managed[:4])
+    with card_of(52 * MiB):
+        run(*managed, "--steps", "2", "--save-every", "2")
+        digest, _, out = run(*managed, "--steps", "3")
+    assert digest == plain and "resumed after step 2" in out

@@ -1,12 +1,14 @@
 """Whole loops under a real `total`. Each has a process of its own, whose peak the kernel measures."""
 
 import functools
+import gc
 import hashlib
 import json
 import resource
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -14,7 +16,8 @@ import offload
 import recomputed
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
 from recomputed._demo.peak import resident_bytes, watch_peak
-from tests.managed.loops import Net, offloaded_bytes, start
+from tests.managed.loops import Loop, Net, adamw, offloaded_bytes, start
+from tests.managed.optimizers import ScheduleFree
 from tests.support import MiB
 
 CPU = torch.device("cpu")
@@ -101,7 +104,115 @@ def estimated():
     return str(found), outcomes
 
 
+def _peak_over(total_bytes, program):
+    with watch_peak(CPU) as peak:
+        result = program()
+    return (peak.highest_bytes - total_bytes) / MiB, result
+
+
+def _two_forwards(loop):
+    with loop.block:
+        (loop.model(8) - loop.model(8) + loop.model(8)).backward()
+    loop.optimizer.step()
+
+
+def _under_autocast(loop):
+    with torch.autocast("cpu"), torch.no_grad():
+        loop.model(8)
+    for forwards in (1, 2):
+        with loop.block:
+            with torch.autocast("cpu"):
+                loss = sum(loop.model(8) for _ in range(forwards))
+            loss.backward()
+        loop.optimizer.step()
+        loop.optimizer.zero_grad()
+
+
+def _with_another_optimizer(loop):
+    loop.optimizer = ScheduleFree(loop.model.parameters(), foreach=True)
+    if isinstance(loop.block, RecomputeScheduler):
+        loop.block.manage(loop.optimizer)
+    loop.step(2)
+
+
+RECIPES = {
+    "two forwards": _two_forwards,
+    "autocast": _under_autocast,
+    "another optimizer": _with_another_optimizer,
+}
+
+
+def recipes():
+    """For each, how far the peak is past a `total` with room for a third of the weights, and whether it is exact."""
+    outcomes = {}
+    for name, recipe in RECIPES.items():
+        recipe(plain := warm_loop()[0])
+        expected = digest(plain)
+        del plain
+        loop, idle = warm_loop()
+        manage(loop, total := idle - 40 * MiB)
+        outcomes[name] = _peak_over(total, functools.partial(recipe, loop))[0], digest(loop) == expected
+        del loop
+    return outcomes
+
+
+def life(folder, how):
+    """From loading to resuming, with room for under half of the weights."""
+    first, later = Path(folder, "first.pt"), Path(folder, "later.pt")
+    plain = warm_loop()[0]
+    torch.save(plain.model.state_dict(), first)
+    torch.manual_seed(1)
+    plain.model.double()
+    plain.step(2)
+    expected, before = digest(plain), first.read_bytes()
+    del plain
+    offload.device_for(CPU).trim()
+    total = resident_bytes() + 56 * MiB
+
+    def begin():
+        with torch.device("meta"):
+            model = LARGE()
+        if how == "mapped":
+            model.load_state_dict(torch.load(first, mmap=True), assign=True)
+        else:
+            model.to_empty(device="cpu")
+        model.head.weight = model.embedding.weight
+        model.layers[1].requires_grad_(False)
+        scheduler = RecomputeScheduler(MemoryBudget(total=total, disk="1GiB"))
+        scheduler.manage(model)
+        if how == "filled":
+            model.load_state_dict(torch.load(first, mmap=True))
+        with torch.no_grad():
+            model(8)
+        scheduler.manage(optimizer := adamw(model.double().parameters()))
+        return Loop(model, optimizer, scheduler, rows=16)
+
+    def program():
+        loop = begin()
+        torch.manual_seed(1)
+        loop.step()
+        torch.save([loop.model.state_dict(), loop.optimizer.state_dict(), torch.get_rng_state()], later)
+        del loop
+        gc.collect()
+        loop = begin()
+        for load, saved in zip(
+            (loop.model.load_state_dict, loop.optimizer.load_state_dict, torch.set_rng_state),
+            torch.load(later, mmap=True),
+            strict=True,
+        ):
+            load(saved)
+        later.write_bytes(b"")  # As the next checkpoint would begin.
+        loop.step()
+        return loop
+
+    over_mib, loop = _peak_over(total, program)
+    loop.block.close()
+    return over_mib, digest(loop) == expected, first.read_bytes() == before
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
     warnings.filterwarnings("ignore", "The budget slows")
+    if sys.argv[1] == "life":  # No op announces what `torch.save` reads, so the watcher may be a moment late.
+        warnings.filterwarnings("ignore", "The process reached")
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from recomputed import RecomputeScheduler
 from recomputed._state.pager import Pager
 from tests.managed.loops import WEIGHT_BYTES, Net, adamw, is_in_a_file, on_disk, start
+from tests.managed.optimizers import Lion, ScheduleFree
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.usefixtures("starved")
@@ -50,45 +51,6 @@ def with_a_duplicate(parameters):
 class Renamed(optim.AdamW):
     def __init__(self, parameters):
         super().__init__(parameters, 0.02)
-
-
-class ScheduleFree(optim.Optimizer):
-    """It counts steps in its group, takes no closure, and has a temporary for each parameter."""
-
-    def __init__(self, parameters, foreach):
-        super().__init__(parameters, {"count": 0, "foreach": foreach})
-
-    @torch.no_grad()
-    def step(self):
-        (group,) = self.param_groups
-        group["count"] += 1
-        weights = [weight for weight in group["params"] if weight.grad is not None]
-        for weight in (weight for weight in weights if not self.state[weight]):
-            self.state[weight] = {
-                "z": weight.clone(),
-                "squares": [torch.zeros(weight.shape, device=weight.device)],
-            }
-        for part in [weights] if group["foreach"] else ([weight] for weight in weights):
-            gradients, zs = [w.grad for w in part], [self.state[w]["z"] for w in part]
-            squares = [self.state[w]["squares"][0] for w in part]
-            torch._foreach_addcmul_(squares, gradients, gradients)
-            updates = torch._foreach_div(gradients, torch._foreach_add(torch._foreach_sqrt(squares), 1e-8))
-            torch._foreach_sub_(zs, updates, alpha=0.01)
-            torch._foreach_lerp_(part, zs, 1 / group["count"])
-
-
-class Lion(optim.Optimizer):
-    """It replaces its state at each step."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
-            average = self.state[weight].get("average", torch.zeros_like(weight))
-            weight.sub_(average.lerp(weight.grad, 0.1).sign_(), alpha=0.01)
-            self.state[weight]["average"] = average.lerp(weight.grad, 0.01)
 
 
 class Normalized(optim.SGD):
@@ -148,14 +110,15 @@ def test_the_weights_and_the_state_are_the_plain_loops(name):
     assert all(is_in_a_file(tensor) for tensor in state if tensor.nbytes >= WEIGHT_BYTES)
 
 
-@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
-def test_ops_on_lists_write_each_tensor_to_the_disk_once(options):
-    loop = start(on_disk(), functools.partial(adamw, **options))
+@pytest.mark.parametrize(("form", "tensors"), [("fused", 3), ("foreach", 4)])
+def test_ops_on_lists_write_each_tensor_to_the_disk_once(form, tensors):
+    loop = start(on_disk(), functools.partial(adamw, **{form: True}))
     loop.step()
     loop.backward()
     before = loop.block.report().disk_written_bytes
     loop.optimizer.step()
-    assert loop.block.report().disk_written_bytes - before == 10 * 3 * WEIGHT_BYTES
+    # A weight, two moments and at most one temporary. The first parameter's ops are not put off.
+    assert loop.block.report().disk_written_bytes - before <= (10 * tensors + 4) * WEIGHT_BYTES
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -44,3 +44,16 @@ def test_each_total_of_the_estimate_fits_and_moves_no_more_than_it_says():
     ]
     for expected, actual in outcomes:
         assert all(a <= e for a, e in zip(actual, expected, strict=True))
+
+
+def test_real_recipes_fit_where_the_plain_one_does():
+    for name, (over_mib, is_exact) in result_of("recipes").items():
+        assert is_exact and over_mib <= 0, name
+
+
+@pytest.mark.parametrize("how", ["mapped", "filled"])
+def test_a_model_that_never_fits_is_loaded_converted_trained_saved_and_resumed(how, tmp_path):
+    over_mib, is_exact, is_checkpoint_unwritten = result_of("life", tmp_path, how)
+    assert is_exact and is_checkpoint_unwritten
+    # On a busy machine the thread that cleans up after `torch.save` can be late.
+    assert over_mib < 48

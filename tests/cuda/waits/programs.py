@@ -110,6 +110,20 @@ def verified_on_another_stream(p):
     _sealed_on_another_stream(p, lambda: p.weight + 1)
 
 
+@program()
+def swapped_on_another_stream(p):
+    weight, first, second = (torch.ones(4 * SIDE, 2 * SIDE, device="cuda") for _ in range(3))
+    weight = torch.nn.Parameter(weight, requires_grad=False)
+    with p.scheduler:
+        weight.data.copy_(first)
+        loss = (weight * p.weight.sum()).sum()
+        p.second.wait_stream(p.first)
+        first.mul_(1)
+        with torch.cuda.stream(p.second):
+            weight.data.copy_(second)
+    del loss
+
+
 @program(dropped=[aten.add.Tensor], steps=1)
 def suspected_on_another_stream(p):
     with p.scheduler:

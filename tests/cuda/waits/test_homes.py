@@ -74,8 +74,43 @@ def unpinned_after_a_read():
     with homed() as homes:
         sent(homes, x := torch.ones(4096, device="cuda"))
         x.sum()
+        homes.route.close()
         del x
         homes.release_unused()
+
+
+def reused_after_a_read():
+    with homed() as homes:
+        sent(homes, x := torch.ones(4096, device="cuda"))
+        y = torch.ones(4096, device="cuda")
+        torch.cuda.synchronize()
+        x.sum()
+        del x
+        homes.release_unused()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            homes.route.start_offload(y.untyped_storage(), ()).transfer.synchronize()
+
+
+def read_on_another_stream_before_it_leaves_unchanged():
+    with homed() as homes:
+        x, other = torch.ones(4096, device="cuda"), torch.cuda.Stream()
+        home = homes.take(x.untyped_storage())
+        with torch.cuda.stream(other):
+            homes.note_stream()
+            x.sum()
+        home.send(is_unchanged=True)
+        torch.zeros(4096, device="cuda")
+
+
+def updated_late_and_read_on_another_stream():
+    with homed() as homes:
+        x, first = torch.ones(4096, device="cuda"), homes.device.current_stream()
+        homes.note_stream()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            homes.note_stream()
+            with homes.working_on(first):
+                x += 1
+            x.sum()
 
 
 WAITS = [
@@ -84,7 +119,10 @@ WAITS = [
     (PinnedHome, "_wait_for_users_of_home", written_in_place_just_before_it_returns),
     (PinnedHome, "_make_users_wait", read_after_each_move),
     (PinnedHomes, "_catch_up", read_on_a_new_stream),
-    (pinned_homes, "_wait_for_all_readers", unpinned_after_a_read),
+    (pinned_homes, "_wait_for_last_users", unpinned_after_a_read),
+    (pinned_homes, "_wait_for_last_users", reused_after_a_read),
+    (PinnedHomes, "_order_users_after_each_other", read_on_another_stream_before_it_leaves_unchanged),
+    (PinnedHomes, "_order_users_after", updated_late_and_read_on_another_stream),
 ]
 
 

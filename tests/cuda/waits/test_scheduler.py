@@ -32,6 +32,7 @@ WAITS = [
         programs.region_called_on_a_stream_that_it_leaves,
     ),
     ("a slice is packed on another stream than wrote it", programs.slice_packed_on_another_stream),
+    ("a weight is compared on another stream than wrote it", programs.swapped_on_another_stream),
     ("a value is checked on another stream than wrote it", programs.verified_on_another_stream),
     ("a source is written on another stream than takes its checksum", programs.suspected_on_another_stream),
     ("a source's checksum is taken on another stream than wrote it", programs.suspected_after_an_update),
