@@ -6,6 +6,7 @@ import collections
 import os
 import threading
 import time
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,7 @@ class Arena:
         self.pinned_bytes = 0
         self.taken_bytes = self.lent_bytes = self._aside_bytes = 0
         self._lent: collections.Counter[torch.UntypedStorage] = collections.Counter()
+        self._made_to_size: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.failure: str | None = None
         self._device = device
         self._slab_bytes = slab_bytes
@@ -116,7 +118,8 @@ class Arena:
             if nbytes > self._unpinned_bytes or not self._add_slab(max(most_bytes // nbytes, 1) * nbytes):
                 return None
             block = self._cut(nbytes)
-        assert block is not None
+            assert block is not None
+            self._made_to_size.add(block.slab)
         self.lent_bytes += nbytes
         self._lent[block.slab] += 1
         return block
@@ -238,12 +241,13 @@ class Arena:
         if pool is None:
             return
         with _lock:
-            pool.idle += slabs
+            # One that was cut to the size of a weight would hardly serve another arena.
+            pool.idle += (slab for slab in slabs if slab not in self._made_to_size)
+            slabs = [slab for slab in slabs if slab in self._made_to_size]
             pool.arenas -= 1
-            if pool.arenas:
-                return
-            _pools.pop(self._device, None)
-            slabs, pool.idle = pool.idle, []
+            if not pool.arenas:
+                _pools.pop(self._device, None)
+                slabs, pool.idle = slabs + pool.idle, []
         self._unpin(slabs)
 
     def _borrow(self, nbytes: int) -> torch.UntypedStorage:

@@ -50,6 +50,18 @@ def test_a_managed_loop_trains_the_same_weights_as_checkpointing(run, monkeypatc
     assert outs[0].count("in a tier") == 3
 
 
+def test_a_run_that_was_stopped_goes_on_to_the_same_weights(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("recomputed._state.inventory.LEAST_BYTES", 8192)
+    resumable = "--budget", "100%", "--state", tmp_path / "runs/one.pt", "--save-every", 1
+    with starving():
+        outs = [run(*argv)[1] for argv in ([*resumable, "--steps", 2], resumable, ["--plain"])]
+    _, resumed, plain = (re.search(r"weights (\w+), peak memory", out)[1] for out in outs)
+    assert resumed == plain and "step 2/3" not in outs[1]
+    (tmp_path / "runs/one.pt").write_text("something else")
+    status, _, error = run(*resumable)
+    assert status == 2 and "is not from a run of this model" in error
+
+
 def test_a_text_shorter_than_a_sequence_is_used_whole(run, tmp_path):
     (tmp_path / "text").write_text("hello")
     status, out, _ = run("--text", tmp_path / "text")

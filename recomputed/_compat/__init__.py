@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -578,13 +577,6 @@ def caches_casts() -> bool:
     """Inside autocast's own kernel autocast is off, and only its count of scopes tells."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0 and torch.is_autocast_cache_enabled()
-
-
-def before_compiling(callback: Callable[..., None]) -> None:
-    """This can be repeated. `torch.compiler.reset` forgets it."""
-    handler = importlib.import_module("torch._dynamo").callback_handler
-    if callback not in handler.start_callbacks:
-        handler.register_start_callback(callback)
 
 
 def is_held_by_python_alone(tensor: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.machinery
 import inspect
 import os
 import threading
@@ -149,6 +150,20 @@ def around_optimizer_step(kind: Any, around: Callable[..., Any]) -> Patch:
     if getattr(wrapper, "__code__", None) is not code:
         return around_function(kind, "step", around)
     return around_function(wrapper.__closure__[code.co_freevars.index("func")], "cell_contents", around)
+
+
+def before_compiling(around: Callable[..., Any]) -> Patch:
+    """Wrap what Dynamo calls as it begins on a function. `torch.compiler.reset` would forget a callback."""
+
+    def install() -> Callable[[], bool]:
+        handler = importlib.import_module("torch._dynamo").callback_handler
+        return around_function(handler, "run_start_callbacks", around)._install()
+
+    return Patch(install)
+
+
+def around_extension_import(around: Callable[..., Any]) -> Patch:
+    return around_function(importlib.machinery.ExtensionFileLoader, "create_module", around)
 
 
 def around_saved_tensors(around: Callable[..., tuple[Any, ...]]) -> Patch:

@@ -53,6 +53,7 @@ def is_taken(op: Any) -> bool:
     is_pointwise = packet is not None and any(
         torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
     )
+    is_pointwise &= plain not in ("max", "min")  # Only the overload for two tensors is.
     takes_list = str(schema.arguments[0].type) == "List[Tensor]"
     return takes_list and (is_pointwise or name in _FUSED or plain in ("copy", "zero"))
 

@@ -28,6 +28,7 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("listen",
              [](py::handle to, bool includes_reads) { Uses::instance().listen(to, includes_reads); });
   module.def("report_all", [](bool is_on) { return std::exchange(Uses::reports_all, is_on); });
+  module.def("mute", [](bool is_on) { return std::exchange(Uses::is_muted, is_on); });
   module.def("hollow_storage", [](size_t nbytes, c10::Device device) {
     return Storage({}, nbytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()), true);
   });

@@ -19,6 +19,8 @@ using StorageId = const c10::StorageImpl*;
 
 // Whether this thread's ops are the scheduler's own, such as replays and copies, and not the program's.
 inline thread_local bool is_unobserved = false;
+// Whether they are parts of an op that `Uses` has reported already.
+inline thread_local bool is_covered = false;
 
 inline WeakStorage no_storage() { return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>()); }
 inline StorageId id_of(const Storage& storage) { return storage.unsafeGetStorageImpl(); }

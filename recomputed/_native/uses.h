@@ -27,6 +27,9 @@ class Uses {
   // Whether this thread's ops are reported even if they get no watched storage.
   static inline thread_local bool reports_all = false;
 
+  // Whether its ops are the listener's own, so that none is reported.
+  static inline thread_local bool is_muted = false;
+
   void watch(uintptr_t storage, bool is_watched) {
     std::lock_guard lock(mutex_);
     if (!(watched_[storage] += is_watched ? 1 : -1)) watched_.erase(storage);
@@ -68,7 +71,7 @@ class Uses {
     std::vector<Tensor> borrowed;
   };
 
-  static inline thread_local bool is_covered = false;
+  static inline thread_local uint64_t reports_ = 0;
 
   Uses() {
     auto unlock = [] { instance().mutex_.unlock(); };
@@ -95,7 +98,7 @@ class Uses {
 
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& op) {
     // The thread that started a parallel loop may hold the GIL while it waits for this one.
-    if (is_covered || op.isAsync() || at::in_parallel_region()) return nullptr;
+    if (is_covered || is_muted || op.isAsync() || at::in_parallel_region()) return nullptr;
     auto call = instance().report(op);
     is_covered = call && call->covers;
     return call;
@@ -121,8 +124,6 @@ class Uses {
   static void in_python(const Work& work) {
     py::gil_scoped_acquire gil;
     py::error_scope pending_exception;
-    is_covered = true;
-    auto done = c10::make_scope_exit([] { is_covered = false; });
     std::unique_ptr<py::error_already_set> first;
     for (int tries = 0; tries < 2; ++tries) {
       try {
@@ -169,8 +170,11 @@ class Uses {
 
     auto call = std::make_unique<Call>();
     int64_t largest_bytes = 0;
+    // A subclass goes on to use the tensors that it wraps.
+    bool has_subclass = false;
     for_each_tensor(op.inputs(), [&](const Tensor& tensor, Place) {
       call->given.push_back(address_of(storage_of(tensor)));
+      has_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
       if (!large_bytes(tensor)) return;
       largest_bytes = std::max(largest_bytes, size_of(tensor));
       if (tensor.is_cpu() && !tensor.storage().resizable() && !is_watched(tensor.storage()))
@@ -178,12 +182,16 @@ class Uses {
     });
     // Only a factory makes much of nothing.
     if (found.empty() && !largest_bytes && !call->given.empty()) return nullptr;
-    in_python([&] {
-      const py::tuple answer =
-          listener_.attr(NAME(report))(op.name(), op.overload_name(), found, made_bytes(op, largest_bytes));
-      call->covers = answer[0].cast<bool>();
-      call->on_results = unless_none(answer[1]);
-    });
+    const int64_t nbytes = made_bytes(op, largest_bytes);
+    // A signal's handler may run meanwhile, and its ops may move what this one is about to get.
+    for (uint64_t own = ~reports_; own != reports_;) {
+      own = ++reports_;
+      in_python([&] {
+        const py::tuple answer = listener_.attr(NAME(report))(op.name(), op.overload_name(), found, nbytes);
+        call->covers = answer[0].cast<bool>() && !has_subclass;
+        call->on_results = unless_none(answer[1]);
+      });
+    }
     if (!call->on_results) call->borrowed.clear();
     return call;
   }

@@ -85,6 +85,11 @@ def refresh() -> None:
     build.load().listen(own, any(listener.wants_reads for listener in listeners))
 
 
+def mute(is_muted: bool) -> bool:
+    """For this thread's ops. Returns what it was."""
+    return build.load().mute(is_muted)  # type: ignore[no-any-return]
+
+
 def relieve() -> bool:
     return any(listener.relieve() for listener in list(_listeners))
 
@@ -160,7 +165,7 @@ def _use_for(name: str, overload: str) -> Use | None:
     writes_any = op.is_collective or any(part in short for part in _UNDECLARED_WRITERS)
     written = range(len(op.positions)) if writes_any else tuple(op.positions[each] for each in op.written)
     is_shape_only = is_kernel and (short.startswith(_SHAPE_ONLY) or short.endswith("_like"))
-    return Use(name, written, is_kernel, op.is_collective, is_shape_only)
+    return Use(name, written, is_kernel, op.is_collective, is_shape_only and short != "is_nonzero")
 
 
 if hasattr(os, "register_at_fork"):

@@ -16,6 +16,7 @@ All this is sound only while each use of such a storage is heard of first. The c
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -127,7 +128,10 @@ class Deferred:
             task = task_for([index])
             has_stranger = any(view.geometry.shape and not self._is_managed(view) for view in own)
             # The first runs now: it raises what the whole op would, and shows the type of the results.
-            if not (puts_off and has_run_one and (trusts_strangers or not has_stranger)):
+            is_foreseen = has_run_one and all(
+                _is_like(results[i], call.args[0][i]) for i in list(results)[:1]
+            )
+            if not (puts_off and is_foreseen and (trusts_strangers or not has_stranger)):
                 results.update(zip([index], self._run_now(task) or (), strict=False))
                 has_run_one = True
                 continue
@@ -224,6 +228,13 @@ def can_be_split(call: ListCall) -> bool:
     if len({len(each) for each in lists}) != 1 or not all(
         _compat.has_plain_storage(t) for t, _ in tensors_of(call)
     ):
+        return False
+    # An element that reads what another writes has to keep its turn.
+    owners: dict[int, set[int]] = collections.defaultdict(set)
+    for index, tensor in (pair for column in columns for pair in enumerate(column)):
+        owners[_compat.address_of(tensor.untyped_storage())].add(index)
+    written = (tensor.untyped_storage() for tensor, writes in tensors_of(call) if writes)
+    if any(len(owners[_compat.address_of(storage)]) > 1 for storage in written):
         return False
     first_column = columns[0]
     if not first_column[0].is_floating_point() or not all(map(_compat.is_dense, first_column)):

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from recomputed import _compat
+from recomputed._compat import patches
 from recomputed._memory.aliases import is_extension_loaded
 from recomputed._native import lists, pool, uses
 from recomputed._native.lists import ListCall
@@ -67,15 +68,21 @@ class Listener:
 
     def look_for_unheard_code(self) -> None:
         """A C++ extension or a compiled graph can reach a tensor with no op, and with no pointer taken."""
-        mover = self._pager.mover
-        mover.hears_writes = self._pager.homes.copies and not (
-            _compat.has_compiled_code() or is_extension_loaded()
-        )
-        if mover.hears_writes:
-            _compat.before_compiling(_distrust)
+        pager = self._pager
+        if pager.homes.copies and not (_compat.has_compiled_code() or is_extension_loaded()):
+            pager.mover.hears_writes = True
             _trusting.add(self)
+            for patch in _new_code:
+                patch.acquire(_trusting)
         else:
-            self.finish()
+            self.stop_trusting()
+
+    def stop_trusting(self) -> None:
+        self.finish()
+        self._pager.mover.stop_trusting()
+        _trusting.discard(self)
+        for patch in () if _trusting else _new_code:
+            patch.release(_trusting)
 
     def finish(self) -> None:
         """Run all that has been put off."""
@@ -86,6 +93,7 @@ class Listener:
                 _unfinished.discard(self)
 
     def close(self) -> None:
+        self.stop_trusting()
         uses.set_listening(self, False)
         lists.set_taking(self, False)
         self._pager.mover.hears_uses = self.wants_reads = False
@@ -155,6 +163,11 @@ class Listener:
             if not self._use(entries, written, made_bytes * (makes_state and not use.written), making):
                 return False, None
             pager.mover.forget_pointers()
+            for entry in () if use.is_kernel else entries:
+                # Another library's op may not declare what it writes.
+                entry.is_unchanged &= entry.is_frozen
+                if use.is_collective and entry.kind is not Kind.GRADIENT and pager.homes.copies:
+                    pager.mover.in_collectives.add(entry)
             # Autocast goes on to call the op on a cast of the weight.
             covers = use.is_kernel and not torch.is_autocast_enabled(pager.device.torch_device.type)
             return covers, self._on_results(use, entries, making)
@@ -178,10 +191,15 @@ class Listener:
             if not self.in_block:
                 pager.clean()
             pager.use(entries, written)
-        if not (self.in_block or pager.mover.hears_writes or (making and making.uses_only_ops)):
-            # The program's own code is next, and may use them in ways that are not heard of.
-            pager.mover.land()
+        self._land_for_program(making)
         return True
+
+    def _land_for_program(self, making: _Making | None) -> None:
+        """Its own code is next. Unless that is a model's, it may write state and not be heard of."""
+        if not (
+            self._pager.mover.hears_writes or (self.in_block if making is None else making.uses_only_ops)
+        ):
+            self._pager.mover.land()
 
     def _on_results(self, use: Use, entries: list[Entry], making: _Making | None) -> OnResults | None:
         if making is not None:
@@ -205,6 +223,8 @@ class Listener:
                 if (entry := self._pager.adopt(storage, kind, key)) is not None:
                     # Other nodes may get the same tensor, and write it in ways that are not heard of.
                     entry.is_exposed = kind is Kind.GRADIENT and not self._pager.mover.hears_writes
+            if can_work:
+                self._land_for_program(self._own_making())
 
     def adopt_part(self, gradient: torch.Tensor, weight: torch.Tensor) -> None:
         """Of a gradient, which autograd holds until the other parts have come."""
@@ -242,8 +262,7 @@ class Listener:
                     result = self.deferred.split(call, puts_off=is_safe or is_own, trusts_strangers=is_own)
                 finally:
                     self.refresh()
-                if not (self.in_block or is_safe or is_own):
-                    pager.mover.land()
+                self._land_for_program(making)
                 return result
             if can_work:
                 self.deferred.finish(address for address, _ in found)
@@ -253,13 +272,15 @@ class Listener:
         return call.kernel(*call.args, **call.kwargs)
 
 
-#: Those that have put something off, and those that rely on there being no compiled code.
+#: Those that have put something off, and those that rely on there being no code that is not heard of.
 _unfinished: set[Listener] = set()
 _trusting: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
-def _distrust(*_: object) -> None:
+def _before_new_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for listener in list(_trusting):
-        listener._pager.mover.hears_writes = False
-        listener.finish()
-    _trusting.clear()
+        listener.stop_trusting()
+    return function(*args, **kwargs)
+
+
+_new_code = patches.before_compiling(_before_new_code), patches.around_extension_import(_before_new_code)

@@ -216,6 +216,7 @@ class Manager:
                     for weight in weights:
                         self._inventory.of_state(optimizer, weight)
                     pager.mover.let_go()
+                    pager.mover.in_collectives.clear()
                     self._settle()
                     self._check_tier()
         finally:
@@ -240,6 +241,8 @@ class Manager:
                 self._reserve()
                 loading.bring_in(self._pager)
                 self._phase, self._homed = Phase.AFTER_STEP, self.homed_bytes
+        with self._pager.working():
+            self._pager.mover.land()  # Its kernels may be no ops.
         self._stepped.add(id(optimizer))
 
     def close(self, *, brings_back: bool) -> None:

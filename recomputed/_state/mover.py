@@ -42,6 +42,9 @@ class Mover:
         #: By thread.
         self._recent: dict[int, list[Collection[Entry]]] = {}
         self._pointed_at: collections.deque[Entry] = collections.deque(maxlen=_RECENT_POINTERS)
+        #: Weights and state that a collective may be working on, until the optimizer's step or the phase
+        #: ends.
+        self.in_collectives: set[Entry] = set()
         #: An entry of fewer bytes leaves last, since its trips would cost more in calls than they free.
         self.small_bytes = 0
         self._moving: dict[Entry, None] = {}
@@ -55,6 +58,7 @@ class Mover:
         self.land()
         self.let_go()
         self.forget_pointers()
+        self.in_collectives.clear()
         self.order = order
         order.restart()
         self._ranking.clear()
@@ -74,6 +78,11 @@ class Mover:
         self._land(entry)
         self._pointed_at.append(entry)
 
+    def stop_trusting(self) -> None:
+        self.hears_writes = False
+        for entry in self._inventory.entries():
+            entry.is_unchanged = False
+
     def forget_pointers(self) -> None:
         self._pointed_at.clear()
 
@@ -81,6 +90,7 @@ class Mover:
     def held(self) -> set[Entry]:
         return {
             *self._pointed_at,
+            *self.in_collectives,
             *(entry for uses in self._recent.values() for use in uses for entry in use),
         }
 
@@ -197,8 +207,8 @@ class Mover:
                 home.is_lasting = entry.kind is Kind.WEIGHT and not entry.is_temporary
                 home.is_frozen, entry.is_unchanged = entry.is_frozen, False
             self._moving[entry], entry.sent_at = None, self._steps
-            home.send(is_unchanged=entry.is_unchanged and self.hears_writes and not entry.is_exposed)
-            entry.is_unchanged = True
+            home.send(is_unchanged=entry.is_unchanged and not entry.is_exposed)
+            entry.is_unchanged = self.hears_writes
         except NotOurs:
             aliases.keep(storage)
             self._inventory.remove([entry])
@@ -220,7 +230,7 @@ class Mover:
         with suppress_out_of_memory():
             self._moving[entry] = None
             entry.home.fetch()
-            entry.is_unchanged = True
+            entry.is_unchanged = self.hears_writes
         return entry.place is Place.ARRIVING
 
     def hand_out(self, entry: Entry, *, writes: bool) -> None:

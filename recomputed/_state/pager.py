@@ -21,6 +21,7 @@ from offload.device import Accelerator
 from offload.errors import suppress_out_of_memory
 from offload.homes import Homes, Place, occupied, turn
 from recomputed import _compat
+from recomputed._native import uses
 from recomputed._state import signals
 from recomputed._state.inventory import NO_KEY, Entry, Inventory, Key, Kind
 from recomputed._state.mover import Mover
@@ -70,11 +71,13 @@ class Pager:
             yield False
             return
         with signals.put_off() if self.unfinished else contextlib.nullcontext(), turn.lock:
-            was_working = self._is_working
+            was_working, was_muted = self._is_working, uses.mute(False)
             try:
                 self._is_working = True
+                uses.mute(True)
                 yield not was_working
             finally:
+                uses.mute(was_muted)
                 self._is_working = was_working
 
     # Figures

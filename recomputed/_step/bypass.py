@@ -111,6 +111,7 @@ _FUNCTIONS: dict[Way, list[tuple[object, str]]] = {
     ],
     Way.POINTER: [
         *((torch.Tensor, name) for name in ("data_ptr", "apply_", "map_", "map2_")),
+        *((torch.Tensor, name) for name in ("const_data_ptr",) if hasattr(torch.Tensor, name)),
         (torch.UntypedStorage, "data_ptr"),
     ],
     Way.EXPORT: [

@@ -16,8 +16,10 @@ import torch
 import torch.utils.checkpoint
 from transformers import PreTrainedModel, Trainer
 
+import offload
 import recomputed
 from recomputed import RecomputeScheduler
+from recomputed._compat import patches
 from recomputed.integrations._adapting import check_scheduler, figures, mapped_loading, wrap_method
 
 __all__ = ["attach", "use_regions"]
@@ -25,6 +27,8 @@ __all__ = ["attach", "use_regions"]
 # Where `transformers` keeps the function that a module checkpoints itself with.
 _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 _SWITCH = "_set_gradient_checkpointing"
+# On a card, weights take up to this many times their size.
+_GAPS = 1.2
 
 
 def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = False) -> None:
@@ -79,6 +83,22 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
     wrap_method(trainer, "_load_optimizer_and_scheduler", load)
     wrap_method(trainer, "training_step", training_step)
     wrap_method(trainer, "log", log)
+
+
+def _move_if_it_fits(
+    move: Callable[..., Any], trainer: Trainer, model: torch.nn.Module, device: torch.device
+) -> Any:
+    """Trainer's constructor would run out of memory before `attach` is called. `train` moves it again."""
+    card = offload.device_for(device) if device.type == "cuda" else None
+    if card is not None:
+        nbytes = sum(weight.nbytes for weight in model.parameters() if weight.is_cpu)
+        if _GAPS * nbytes > card.capacity_bytes() - card.used_bytes():
+            return None
+    return move(trainer, model, device)
+
+
+_leaving_large_models = patches.around_function(Trainer, "_move_model_to_device", _move_if_it_fits)
+_leaving_large_models.acquire(Trainer)
 
 
 def _models_of(trainer: Trainer) -> list[torch.nn.Module]:

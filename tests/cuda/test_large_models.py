@@ -1,10 +1,12 @@
-"""A model that is larger than the card, from loading to resuming, and an update that waits for the forward."""
+"""A model that is larger than the card, from loading to resuming, and an update that is put off."""
 
 import contextlib
 import copy
 import functools
 import gc
+import importlib.util
 import io
+import signal
 from unittest import mock
 
 import pytest
@@ -13,7 +15,8 @@ import torch
 from offload.cuda import CudaDevice
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
 from recomputed._state import listener
-from tests.cuda.card import move_to, room_for, start_afresh
+from recomputed._state.pager import Pager
+from tests.cuda.card import move_to, registered_bytes, room_for, start_afresh
 from tests.cuda.test_managed import on_host
 from tests.managed.loops import Loop, Net, adamw
 from tests.managed.optimizers import Lion, ScheduleFree
@@ -176,7 +179,31 @@ def after_other_memory_was_assigned(loop):
     return [old.cpu(), *weights_of(loop)]
 
 
+def by_a_signals_handler_in_the_forward(loop):
+    found, use, signals = [], Pager.use_for_update, [signal.SIGUSR1]
+
+    def signal_once(*args):
+        if signals:
+            signal.raise_signal(signals.pop())
+        use(*args)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: found.extend(weights_of(loop)))
+    with mock.patch.object(Pager, "use_for_update", signal_once), torch.no_grad():
+        loop.model(8)
+    signal.signal(signal.SIGUSR1, before)
+    assert bool(found) == isinstance(loop.block, RecomputeScheduler)
+    return found or weights_of(loop)
+
+
+def as_a_truth_value(loop):
+    weight = loop.model.layers[9].weight.detach()
+    torch._foreach_zero_([layer.weight.detach() for layer in loop.model.layers])
+    return bool(weight[0, 0])
+
+
 READS = {
+    "a signal's handler": by_a_signals_handler_in_the_forward,
+    "a truth value": as_a_truth_value,
     "a pointer": through_a_pointer,
     "DLPack": lambda loop: torch.from_dlpack(loop.model.layers[9].weight.detach()).cpu(),
     "a copy": lambda loop: copy.deepcopy(loop.model.layers[9]).weight.detach().cpu(),
@@ -196,7 +223,7 @@ def test_any_read_sees_the_finished_update(name):
     both(program, lambda weights: torch.optim.AdamW(weights, torch.tensor(0.01), fused=True))
 
 
-@pytest.mark.parametrize("cause", ["compiling", "an extension", "the end of the scheduler"])
+@pytest.mark.parametrize("cause", ["compiling", "an extension", "an import", "the end of the scheduler"])
 def test_nothing_is_left_undone_where_a_read_might_not_be_heard_of(cause, monkeypatch):
     plain = begin(OPTIMIZERS["fused"])
     plain.step(2)
@@ -207,7 +234,10 @@ def test_nothing_is_left_undone_where_a_read_might_not_be_heard_of(cause, monkey
         loop = begin(OPTIMIZERS["fused"], total)
         loop.step(2)
         if cause == "compiling":
+            torch.compiler.reset()
             torch.compile(torch.sin, backend="eager")(torch.ones(1))
+        elif cause == "an import":
+            importlib.util.module_from_spec(importlib.util.find_spec("yaml._yaml"))
         elif cause == "the end of the scheduler":
             loop.block = None
             gc.collect()
@@ -248,7 +278,7 @@ def test_trainer_places_its_models_and_resumes(tmp_path):
 
     def run(total, **resuming):
         options = {"max_steps": 3, "save_steps": 2, "report_to": [], "remove_unused_columns": False}
-        arguments = transformers.TrainingArguments(tmp_path, place_model_on_device=False, **options)
+        arguments = transformers.TrainingArguments(tmp_path, **options)
         torch.manual_seed(0)
         model = LARGE()
         model.head.weight = torch.nn.Parameter(model.head.weight.detach().clone())
@@ -265,3 +295,55 @@ def test_trainer_places_its_models_and_resumes(tmp_path):
     for resuming in ({}, {"resume_from_checkpoint": str(tmp_path / "checkpoint-2")}):
         with small_card() as total:
             assert_identical(run(total, **resuming), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
+def test_lightning_places_its_module_and_resumes(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from recomputed.integrations.lightning import RecomputeCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.model = LARGE()
+
+        def training_step(self, _):
+            torch.manual_seed(self.global_step)
+            return self.model(8)
+
+        def configure_optimizers(self):
+            return adamw(self.parameters())
+
+    def run(total, epochs, **resuming):
+        budget = total and MemoryBudget(total=total, host="256MiB")
+        callbacks = [RecomputeCallback(RecomputeScheduler(budget), manage=True)] if total else []
+        options = {
+            "logger": False,
+            "enable_progress_bar": False,
+            "default_root_dir": tmp_path / str(bool(total)),
+        }
+        trainer = lightning.Trainer(devices=1, max_epochs=epochs, callbacks=callbacks, **options)
+        trainer.fit(module := Module(), torch.utils.data.DataLoader([0, 0]), **resuming)
+        return on_host(module.parameters()), trainer.checkpoint_callback.best_model_path
+
+    expected, _ = run(None, 2)
+    with small_card() as total:
+        _, path = run(total, 1)
+    with small_card() as total:
+        assert_identical(run(total, 2, ckpt_path=path)[0], expected)
+
+
+@pytest.mark.software_gpu
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_what_stayed_in_pinned_memory_is_unpinned_with_the_model(is_closed):
+    with small_card() as total:
+        before, loop = registered_bytes(), begin(OPTIMIZERS["fused"], total)
+        loop.step(2)
+        if is_closed:
+            loop.block.close()
+        assert registered_bytes() > before
+        del loop
+        for _ in range(3):
+            gc.collect()
+        assert registered_bytes() <= before

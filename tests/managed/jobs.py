@@ -143,7 +143,7 @@ RECIPES = {
 
 
 def recipes():
-    """For each, how far the peak is past a `total` with room for a third of the weights, and whether it is exact."""
+    """With room for a third of the weights: how far each is past `total`, and whether it is exact."""
     outcomes = {}
     for name, recipe in RECIPES.items():
         recipe(plain := warm_loop()[0])
@@ -213,6 +213,6 @@ def life(folder, how):
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
     warnings.filterwarnings("ignore", "The budget slows")
-    if sys.argv[1] == "life":  # No op announces what `torch.save` reads, so the watcher may be a moment late.
+    if sys.argv[1] in ("life", "recipes"):  # They give their peaks.
         warnings.filterwarnings("ignore", "The process reached")
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

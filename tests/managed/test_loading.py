@@ -71,7 +71,8 @@ def test_frozen_weights_are_written_once_however_often_the_process_forks(written
     for _ in range(5):
         for _ in torch.utils.data.DataLoader(range(1), num_workers=1, multiprocessing_context="fork"):
             loop.step()
-    assert len(written) <= 6 * each_step < 6 * 10
+    # After a fork, what is trained moves to a new file.
+    assert len(written) <= 6 * 2 * each_step < 5 * 10
 
 
 @pytest.mark.parametrize(

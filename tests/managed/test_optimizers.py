@@ -65,6 +65,14 @@ class WithItsOwnGroups(optim.AdamW):
         return super()._init_group(group, *lists)
 
 
+class WithOtherListOps(optim.SGD):
+    def step(self):
+        weights = [weight.detach() for weight in self.param_groups[0]["params"]]
+        torch._foreach_copy_(weights[:-1], weights[1:])
+        torch._foreach_sub_(weights, torch._foreach_max(weights), alpha=0.1)
+        torch._foreach_addcmul_(weights, weights, weights, torch.arange(len(weights)) / 100)
+
+
 class ThroughNumPy(optim.SGD):
     def step(self):
         weights = [weight.detach() for weight in self.param_groups[0]["params"]]
@@ -89,6 +97,7 @@ OPTIMIZERS = {
     "schedule-free, foreach": functools.partial(ScheduleFree, foreach=True),
     "one that couples its parameters": Normalized,
     "one that counts its parameters": WithItsOwnGroups,
+    "one whose list ops reduce, or depend on their order": WithOtherListOps,
     "one that mixes lists and NumPy": ThroughNumPy,
     "a parameter listed twice": with_a_duplicate,
     "8-bit": imported("bitsandbytes.optim", "AdamW8bit"),
@@ -110,15 +119,15 @@ def test_the_weights_and_the_state_are_the_plain_loops(name):
     assert all(is_in_a_file(tensor) for tensor in state if tensor.nbytes >= WEIGHT_BYTES)
 
 
-@pytest.mark.parametrize(("form", "tensors"), [("fused", 3), ("foreach", 4)])
-def test_ops_on_lists_write_each_tensor_to_the_disk_once(form, tensors):
+@pytest.mark.parametrize(("form", "tensors"), [("fused", 3), ("foreach", 5)])
+def test_ops_on_lists_are_regrouped_by_parameter(form, tensors):
     loop = start(on_disk(), functools.partial(adamw, **{form: True}))
     loop.step()
     loop.backward()
     before = loop.block.report().disk_written_bytes
     loop.optimizer.step()
-    # A weight, two moments and at most one temporary. The first parameter's ops are not put off.
-    assert loop.block.report().disk_written_bytes - before <= (10 * tensors + 4) * WEIGHT_BYTES
+    # Op by op, a `foreach` step would write nine tensors for each parameter.
+    assert loop.block.report().disk_written_bytes - before <= (10 * tensors + 1) * WEIGHT_BYTES
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

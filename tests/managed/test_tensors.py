@@ -145,10 +145,11 @@ def test_the_report_counts_what_is_written_each_step(monkeypatch):
     loop.step(2)
     monkeypatch.setattr(os, "pwritev", lambda *args: written.append(write(*args)) or written[-1])
     loop.step()
-    # Two moments, a weight, and a gradient before and after clipping. Ragged ends stay in RAM.
+    # Two moments, a weight, and a gradient before and after clipping. The tied weight's first part. Ragged
+    # ends stay in RAM.
     assert (
         loop.block.report().disk_written_bytes
-        == 10 * 5 * WEIGHT_BYTES
+        == (10 * 5 + 1) * WEIGHT_BYTES
         == pytest.approx(sum(written), rel=0.07)
     )
 

@@ -41,11 +41,13 @@ class Device {
   class Unobserved {
    public:
     explicit Unobserved(const Device& device) : keys_(device.keys_on_, device.keys_off_) {}
-    ~Unobserved() { is_unobserved = before_; }
+    ~Unobserved() { is_unobserved = before_, is_covered = was_covered_; }
 
    private:
     c10::impl::ForceDispatchKeyGuard keys_;
     bool before_ = std::exchange(is_unobserved, true);
+    // An allocation in the middle of an op can lead to a replay, which reads other weights.
+    bool was_covered_ = std::exchange(is_covered, false);
   };
 
   // Runs kernels. Whatever they throw comes out as a Python exception, like all else in the engine.
