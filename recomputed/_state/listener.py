@@ -44,7 +44,9 @@ class _Making(NamedTuple):
 
 
 class Listener:
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, pager: Pager, owner: object) -> None:
+        """The pager cannot work without its `owner`."""
+        self._owner = weakref.ref(owner)
         self._pager, self._watcher, self.deferred = pager, Watcher(pager), Deferred(pager)
         pager.unfinished = self.deferred.tasks
         self.in_block = self.wants_reads = False
@@ -62,7 +64,10 @@ class Listener:
         uses.set_listening(self, self.wants_reads or making is not None or not self.in_block)
         lists.set_taking(self, self.wants_reads or making is not None)
         # Without it, the program would go on with weights that are never updated.
-        (_unfinished.add if self.deferred.tasks else _unfinished.discard)(self)
+        if self.deferred.tasks:
+            _unfinished[self] = self._owner()
+        else:
+            _unfinished.pop(self, None)
         is_announced = self.in_block or (making is not None and making.uses_only_ops)
         self._watcher.set(self.wants_reads and not (pager.homes.copies or is_announced))
 
@@ -90,7 +95,8 @@ class Listener:
             if can_work and self.deferred.tasks:
                 self.deferred.finish()
                 self._pager.mover.land()
-                _unfinished.discard(self)
+            if can_work:
+                _unfinished.pop(self, None)
 
     def close(self) -> None:
         self.stop_trusting()
@@ -272,8 +278,9 @@ class Listener:
         return call.kernel(*call.args, **call.kwargs)
 
 
-#: Those that have put something off, and those that rely on there being no code that is not heard of.
-_unfinished: set[Listener] = set()
+#: Those that have put something off, with their owners, and those that rely on there being no code that is
+#: not heard of.
+_unfinished: dict[Listener, object] = {}
 _trusting: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 

@@ -61,7 +61,7 @@ class Manager:
         self._pager = Pager(
             device, homes, self._inventory, lambda: own._taken_bytes(), lambda: own._start_paging()
         )
-        self.listener, self.sharing = Listener(self._pager), Sharing(self._pager)
+        self.listener, self.sharing = Listener(self._pager, self), Sharing(self._pager)
         self._phase = Phase.AFTER_STEP
         #: For each kind of block, and under `None` for a gap.
         self._orders: dict[object, Order] = {}

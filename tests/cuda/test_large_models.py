@@ -239,6 +239,7 @@ def test_nothing_is_left_undone_where_a_read_might_not_be_heard_of(cause, monkey
         elif cause == "an import":
             importlib.util.module_from_spec(importlib.util.find_spec("yaml._yaml"))
         elif cause == "the end of the scheduler":
+            loop.block.itself = loop.block  # As a Trainer's cycles would have it.
             loop.block = None
             gc.collect()
         torch.autograd._enable_record_function(False)
