@@ -164,8 +164,10 @@ def finetune(args: argparse.Namespace) -> None:
     # Whatever can be checked without the model is checked before it is downloaded.
     budget = make_budget(args)
     text = DEFAULT_TEXT if args.text is None else read_text(args.text, args.encoding)
-    for directory in filter(None, (args.output, args.state and args.state.parent)):
-        make_directory(directory)
+    if args.output is not None:
+        make_directory(args.output, "--output")
+    if args.state is not None:
+        make_directory(args.state.parent, "--state")
 
     torch.manual_seed(args.seed)
     tokenizer, model = load_model(args.model)
@@ -223,11 +225,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text
 
 
-def make_directory(path: Path) -> None:
+def make_directory(path: Path, option: str) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot make the directory {path}: {error.strerror}.") from error
+        raise InputError(f"cannot make the {option} directory {path}: {error.strerror}.") from error
 
 
 def load_model(name: str) -> tuple[Any, Any]:

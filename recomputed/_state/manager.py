@@ -240,10 +240,19 @@ class Manager:
                 self._scan()
                 self._reserve()
                 loading.bring_in(self._pager)
-                self._phase, self._homed = Phase.AFTER_STEP, self.homed_bytes
+                self._phase = Phase.AFTER_STEP
         with self._pager.working():
             self._pager.mover.land()  # Its kernels may be no ops.
+            if not self._stepped:
+                self._homed = self.homed_bytes
         self._stepped.add(id(optimizer))
+
+    def leave_at_rest(self) -> None:
+        """Its scheduler has been dropped. A move that never ended would keep its storage alive."""
+        self.listener.stop_trusting()
+        with self._pager.working() as can_work:
+            if can_work:
+                self._pager.mover.land()
 
     def close(self, *, brings_back: bool) -> None:
         pager = self._pager

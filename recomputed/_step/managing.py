@@ -12,7 +12,6 @@ from recomputed import _compat
 from recomputed._state import exports, optimizers, relocation
 from recomputed._state.hooks import Hooks
 from recomputed._state.inventory import Managed
-from recomputed._state.listener import Listener
 from recomputed._step import bypass
 from recomputed._step.retrying import retry_unrecorded_ops
 from recomputed._step.runtime import Runtime
@@ -103,7 +102,7 @@ class Managing:
                 self._runtime.stop_managing()
             self._hooks.manager, self._runtime = runtime.start_managing(self._managed), runtime
             # No pointer is heard of once this is gone.
-            weakref.finalize(self, _finish, weakref.ref(self._hooks.manager.listener)).atexit = False
+            weakref.finalize(self, self._hooks.manager.leave_at_rest).atexit = False
 
     def close(self) -> None:
         self._hooks.remove()
@@ -111,11 +110,6 @@ class Managing:
 
 
 _all: weakref.WeakSet[Managing] = weakref.WeakSet()
-
-
-def _finish(reference: weakref.ref[Listener]) -> None:
-    if (listener := reference()) is not None:
-        listener.finish()
 
 
 def _collect(given: Iterable[object], found: Managed | None = None) -> Managed:

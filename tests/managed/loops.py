@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import mmap
 from collections.abc import Callable
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from offload import pages
 from recomputed import MemoryBudget, RecomputeScheduler
 from recomputed._state import manager, pager
 
@@ -99,7 +101,9 @@ def is_in_a_file(tensor):
         for line in maps:
             low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
             if low <= middle < high:
-                return line.rstrip().endswith("(deleted)")
+                # malloc may have been left an earlier model's mapping, of which this page is then a copy.
+                is_copy = any(map(pages._is_private_copy, pages._flags_of(middle, mmap.PAGESIZE) or b""))
+                return line.rstrip().endswith("(deleted)") and not is_copy
     raise AssertionError("the tensor is not mapped at all")
 
 
