@@ -148,8 +148,9 @@ def digest_of(model: Any) -> str:
     """A hash of every bit of every weight."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        on_host = weight.detach().cpu().contiguous()
-        digest.update((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
+        for part in weight.detach().flatten().split(1 << 20):
+            on_host = part.clone().cpu()
+            digest.update((ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr()))
     return digest.hexdigest()[:16]
 
 

@@ -162,6 +162,11 @@ def before_compiling(around: Callable[..., Any]) -> Patch:
     return Patch(install)
 
 
+def around_checkpoint_record(around: Callable[..., Any]) -> Patch:
+    """Wrap what `torch.save` calls to write each storage."""
+    return around_function(torch._C.PyTorchFileWriter, "write_record", around)
+
+
 def around_extension_import(around: Callable[..., Any]) -> Patch:
     return around_function(importlib.machinery.ExtensionFileLoader, "create_module", around)
 

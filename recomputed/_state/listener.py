@@ -165,8 +165,7 @@ class Listener:
                 entry.may_be_busy |= use.is_collective
             if not use.is_kernel:
                 pager.mover.expose_gradients(entries)
-            makes_state = making is not None or (use.name == "aten::_to_copy" and not self.in_block)
-            if not self._use(entries, written, made_bytes * (makes_state and not use.written), making):
+            if not self._use(entries, written, made_bytes * self._takes_room(use, making), making):
                 return False, None
             pager.mover.forget_pointers()
             for entry in () if use.is_kernel else entries:
@@ -177,6 +176,15 @@ class Listener:
             # Autocast goes on to call the op on a cast of the weight.
             covers = use.is_kernel and not torch.is_autocast_enabled(pager.device.torch_device.type)
             return covers, self._on_results(use, entries, making)
+
+    def _takes_room(self, use: Use, making: _Making | None) -> bool:
+        """Whether room has to be made beforehand for one more tensor. In a block the monitor sees to that."""
+        is_outside, is_on_host = not self.in_block, not self._pager.homes.copies
+        if use.name == "aten::copy_":
+            return is_outside and is_on_host  # Its source may be mapped from a file, and become resident now.
+        if making is not None:
+            return not (use.written or is_on_host)  # The CPU's pool asks for what it really needs.
+        return is_outside and use.name == "aten::_to_copy"
 
     def _use(
         self, entries: list[Entry], written: list[Entry], made_bytes: int, making: _Making | None
@@ -190,9 +198,7 @@ class Listener:
         if is_list:
             pager.use_in_place(entries, set(written))
         elif making is not None or made_bytes:
-            # The CPU's pool asks for the room that it really needs.
-            is_asked = making is not None and not pager.homes.copies
-            pager.use_for_update(entries, written, [made_bytes] if made_bytes and not is_asked else [])
+            pager.use_for_update(entries, written, [made_bytes] if made_bytes else [])
         else:
             if not self.in_block:
                 pager.clean()
@@ -236,6 +242,9 @@ class Listener:
         """Of a gradient, which autograd holds until the other parts have come."""
         if (storage := _compat.memory_of(gradient)) is not None:
             self._adopt(Kind.GRADIENT, (Kind.GRADIENT, id(weight), _PART), [storage], [])
+
+    def hear_of_read(self, storage: torch.UntypedStorage) -> None:
+        self.hear(Use("a read"), [(_compat.address_of(storage), 0)], 0)
 
     def hear_of_pointer(self, storage: torch.UntypedStorage, package: str) -> None:
         pager, address = self._pager, _compat.address_of(storage)

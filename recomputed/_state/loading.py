@@ -54,10 +54,12 @@ def release(tensors: list[torch.Tensor]) -> None:
         pages.release_if_unwritten(tensor.untyped_storage().data_ptr() + start, stop - start)
 
 
-def detach_from_file(optimizer: Optimizer) -> None:
+def detach_from_file(pager: Pager, optimizer: Optimizer) -> None:
     """torch keeps the loaded tensors themselves, and the next checkpoint may well overwrite their file."""
     for state in optimizer.state.values():
         for name, value in state.items() if isinstance(state, dict) else ():
             storage = _compat.memory_of(value)
             if storage is not None and storage.device.type == "cpu" and is_from_file(storage):
+                with pager.working():
+                    pager.shed(2 * value.nbytes - pager.free_bytes)
                 state[name] = value.clone()

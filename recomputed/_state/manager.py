@@ -120,7 +120,7 @@ class Manager:
     def load(self, optimizer: Optimizer, load: Callable[[], Any]) -> Any:
         with self.loading(Kind.OPTIMIZER):
             result = load()
-            loading.detach_from_file(optimizer)
+            loading.detach_from_file(self._pager, optimizer)
         return result
 
     def before_saving(self) -> None:

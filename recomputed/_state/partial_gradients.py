@@ -20,8 +20,8 @@ import torch
 
 from recomputed import _compat
 
-#: Gets a part of a gradient, and its weight.
-Adopt = Callable[[torch.Tensor, torch.Tensor], None]
+#: Gets a part of a gradient, and its weight. It may return a tensor to take that part's place.
+Adopt = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 
 @contextlib.contextmanager
@@ -56,8 +56,15 @@ def _weight_of(node: Any) -> torch.Tensor | None:
     return weight if isinstance(weight, torch.nn.Parameter) else None
 
 
+def allow_adding_in_place(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
+    """A matmul's gradient is a view, so autograd would take a third tensor for the sum of two."""
+    return None if gradient.requires_grad else gradient.detach()
+
+
 @_compat.never_compiled
-def _tell(adopt: Adopt, position: int, weight: torch.Tensor, gradients: tuple[Any, ...], _: object) -> None:
+def _tell(
+    adopt: Adopt, position: int, weight: torch.Tensor, gradients: tuple[Any, ...], _: object
+) -> tuple[Any, ...] | None:
     # A custom Function's tuple has its tensor inputs only, as its edges do.
-    if position < len(gradients) and gradients[position] is not None:
-        adopt(gradients[position], weight)
+    other = None if gradients[position] is None else adopt(gradients[position], weight)
+    return None if other is None else (*gradients[:position], other, *gradients[position + 1 :])

@@ -1,4 +1,4 @@
-"""On a CPU, frees the room that unannounced reads take, such as those of `torch.save`."""
+"""On a CPU, frees the room that unannounced reads take, such as those of NumPy."""
 
 from __future__ import annotations
 

@@ -35,6 +35,8 @@ class Way(enum.Enum):
     EXPORT = enum.auto()
     #: `tensor.data = other` is about to give the object other memory.
     REBINDING = enum.auto()
+    #: `torch.save` is about to read it.
+    SAVING = enum.auto()
 
 
 class Listener(Protocol):
@@ -104,6 +106,12 @@ def _set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
         rebinding.follow(tensor)
 
 
+def _around_record(write: Callable[..., Any], writer: object, name: str, data: object, /, *args: Any) -> Any:
+    if isinstance(data, torch.UntypedStorage):
+        _tell(Way.SAVING, (data,))
+    return write(writer, name, data, *args)
+
+
 _FUNCTIONS: dict[Way, list[tuple[object, str]]] = {
     Way.ALIAS: [
         (torch.Tensor, "numpy"),
@@ -121,6 +129,7 @@ _FUNCTIONS: dict[Way, list[tuple[object, str]]] = {
 }
 _PATCHES = [
     patches.around_data(_get_data, _set_data),
+    patches.around_checkpoint_record(_around_record),
     *(
         patches.around_function(owner, name, functools.partial(_around, way))
         for way, places in _FUNCTIONS.items()

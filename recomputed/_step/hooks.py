@@ -248,11 +248,11 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     is_needed = create_graph or block is None or block.step is None or block.step.may_save_in_backward
     # This thread holds the engine's lock during a replay, so autograd's threads must not ask it for room.
     is_in_replay = block is not None and block.step is not None and block.step.engine.is_working
-    state = block.step.runtime.state if block is not None and block.step is not None else None
+    step = None if block is None or is_in_replay else block.step
     with (
         hooks.paused(keeps_packing=is_needed),
         inheriting(BLOCK_KEY, None if is_in_replay else block),
-        contextlib.nullcontext() if state is None or is_in_replay else state.in_backward(args[0]),
+        contextlib.nullcontext() if step is None else step.runtime.in_backward(args[0]),
     ):
         try:
             return run_engine(*args, **kwargs)

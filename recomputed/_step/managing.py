@@ -45,8 +45,8 @@ class Managing:
                 raise ValueError(f"manage() was given {what}. Pass a model that is on the CPU or on CUDA.")
             if runtime.device.is_accelerator:
                 exports.keep_shared(managed.weights(), runtime.device.torch_device)
-                bypass.listen(self)
                 retry_unrecorded_ops()
+            bypass.listen(self)
             self._displace_others()
             self._attach(runtime)
             assert runtime.state is not None
@@ -75,10 +75,11 @@ class Managing:
 
     def hear(self, way: bypass.Way, subject: object, package: str) -> None:
         state = self._runtime and self._runtime.state
-        storage = (
-            _compat.memory_of(subject) if state and way in (bypass.Way.POINTER, bypass.Way.EXPORT) else None
-        )
-        if state and storage is not None and state.homes.copies:
+        if not state or way is bypass.Way.ALIAS or (storage := _compat.memory_of(subject)) is None:
+            return
+        if way is bypass.Way.SAVING:
+            state.listener.hear_of_read(storage)
+        elif way in (bypass.Way.POINTER, bypass.Way.EXPORT) and state.homes.copies:
             state.listener.hear_of_pointer(storage, package)
             if way is bypass.Way.EXPORT and storage.device.type != "cpu":
                 exports.keep_exported(storage)

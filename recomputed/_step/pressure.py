@@ -99,7 +99,7 @@ def _compact(runtime: Runtime) -> bool:
     # Only code from outside torch keeps the address of a saved tensor from one op to the next.
     may_be_in_use = node is not None and not _compat.is_custom_node(node)
     engine.move_held(may_be_in_use, functools.partial(pack, device, weights))
-    runtime.compacted_at = clock, device.used_bytes()
+    runtime.compacted_at, runtime.has_compacted = (clock, device.used_bytes()), True
     return True
 
 

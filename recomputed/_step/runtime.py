@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from offload import Device, Store, directory
@@ -33,6 +34,7 @@ from recomputed._native.uses import memory_swap
 from recomputed._plan.advice import Advice
 from recomputed._plan.learner import Learner
 from recomputed._record.ops import CAST, CLONE
+from recomputed._state import partial_gradients
 from recomputed._state.inventory import Managed
 from recomputed._state.manager import Manager
 from recomputed._step.host import Host
@@ -71,7 +73,7 @@ class Runtime:
         self.has_succeeded = False
         #: The tick and the bytes in use, when the latest step last closed the gaps in the device's memory.
         self.compacted_at: tuple[int, int] | None = None
-        self._has_warned_of_tiers = self.has_warned_of_thrashing = False
+        self.has_compacted = self._has_warned_of_tiers = self.has_warned_of_thrashing = False
         #: A pattern's, and the engine's copy of them.
         self._expectations: tuple[object, object] = None, None
         self._peaks: PeakWatch | None = None
@@ -149,6 +151,14 @@ class Runtime:
         # Each move of a weight would join the two streams. And its pool may be what fills the cache.
         is_in_the_way = (self.state and self.state.is_paging) or (headroom and headroom.is_tight)
         return (pattern is None or pattern.side_stream.wants_it()) and not is_in_the_way
+
+    def in_backward(self, roots: Iterable[object]) -> contextlib.AbstractContextManager[None]:
+        if self.state is not None:
+            return self.state.in_backward(roots)
+        # At the end of backward, only the gradients of a tied embedding are left to give way.
+        if self.has_compacted:
+            return partial_gradients.heard_of(roots, partial_gradients.allow_adding_in_place)
+        return contextlib.nullcontext()
 
     def recover(self) -> None:
         """After an interruption, start afresh. Graphs that relied on what the engine had raise."""

@@ -63,7 +63,9 @@ class Suspicion:
             for runtime in list(self._runtimes)
             if not runtime.engine.is_inherited and (step := runtime.current_step()) is not None
         ]
-        if way is Way.REBINDING or (steps and all(step.engine.suspects_writes for step in steps)):
+        if way in (Way.REBINDING, Way.SAVING) or (
+            steps and all(step.engine.suspects_writes for step in steps)
+        ):
             return
         way = Way.POINTER if way is Way.EXPORT else way
         steps = [step for step in steps if step.is_usable and not step.log.has_left_block]

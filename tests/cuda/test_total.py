@@ -1,11 +1,15 @@
 """Whole loops in the memory that checkpointing reserves, as the allocator sees them."""
 
+import contextlib
 import functools
 import random
 
 import pytest
+import torch
+from torch import nn
 
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
+from tests.cuda.card import start_afresh
 from tests.cuda.training import Qwen, Residual, Vit, run_loop
 from tests.support import MiB
 
@@ -66,3 +70,28 @@ def test_a_budget_goes_on_fitting_as_lengths_change():
     run = run_loop(make, rows, under(peer.reserved_bytes))
     assert run.digest == peer.digest and run.reserved_bytes <= peer.reserved_bytes
     assert any(report.recomputed_bytes + report.offloaded_bytes for report in run.reports)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(24_576, 256)  # 24 MiB
+
+    def forward(self, rows):
+        features = self.embedding(torch.randint(24_576, (rows,), device="cuda")).sin()
+        return nn.functional.linear(features, self.embedding.weight).square().mean()
+
+
+def test_once_gaps_had_to_be_closed_a_tied_weights_gradients_are_added_in_place():
+    def backward_bytes(has_compacted):
+        start_afresh()
+        torch.manual_seed(0)
+        model = Tied().cuda()
+        with contextlib.closing(under(1024 * MiB)) as scheduler, scheduler:
+            loss = model(8)
+            scheduler._steps.last.runtime.has_compacted = has_compacted
+            loss.backward()
+        return torch.cuda.max_memory_allocated(), model.embedding.weight.grad.cpu()
+
+    (usual_bytes, expected), (nbytes, gradient) = backward_bytes(False), backward_bytes(True)
+    assert torch.equal(gradient, expected) and nbytes <= usual_bytes - 20 * MiB

@@ -56,5 +56,4 @@ def test_real_recipes_fit_where_the_plain_one_does():
 def test_a_model_that_never_fits_is_loaded_converted_trained_saved_and_resumed(how, tmp_path):
     over_mib, is_exact, is_checkpoint_unwritten = result_of("life", tmp_path, how)
     assert is_exact and is_checkpoint_unwritten
-    # On a busy machine the thread that cleans up after `torch.save` can be late.
-    assert over_mib < 48
+    assert over_mib <= 4  # Nothing caps the evaluation that comes before the first block.
