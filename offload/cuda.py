@@ -144,6 +144,7 @@ class CudaDevice(Accelerator):
 
     def keeps_freed_blocks(self) -> bool:
         # `expandable_segments` unmaps a block once its own stream is idle; `cudaMallocAsync` lends it out.
+        _so_that_there_is_a_segment = self.allocate(1)
         return _is_native() and not any(segment["is_expandable"] for segment in _snapshot())
 
     def high_water_bytes(self) -> int:

@@ -32,6 +32,7 @@ from recomputed._estimate.result import Estimate
 from recomputed._exclusion import never_recompute
 from recomputed._memory.policies import SavedActivation
 from recomputed._memory.stats import PrefetchEvent
+from recomputed._queue import PendingTensor, Prefetch
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
 
@@ -45,6 +46,8 @@ __all__ = [
     "Estimate",
     "GraphExecGroup",
     "MemoryBudget",
+    "PendingTensor",
+    "Prefetch",
     "PrefetchEvent",
     "RecomputeScheduler",
     "Report",

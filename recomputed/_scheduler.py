@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import TracebackType
 from typing import Self
 
@@ -15,17 +15,19 @@ from recomputed._async_backward import run_backward
 from recomputed._budget.budget import MemoryBudget
 from recomputed._budget.workspaces import place_workspaces
 from recomputed._checkpoint.automatic import AutomaticRegions
+from recomputed._checkpoint.sessions import RecomputeHandle
 from recomputed._compat.selftest import check_torch
 from recomputed._memory.policies import Policy
 from recomputed._memory.stats import PrefetchEvent
+from recomputed._queue import PendingTensor, Prefetch, pending, prefetch, submit
 from recomputed._report.report import Report
 from recomputed._report.summary import summarize
-from recomputed._step import hooks
+from recomputed._step import hooks, ranks
 from recomputed._step.block import Block
 from recomputed._step.managing import checked_device
-from recomputed._step.prefetch import Prefetch
 from recomputed._step.steps import Steps
 from recomputed._step.suspicion import Suspicion
+from recomputed._step.tasks import current_owner
 from recomputed._step.worker import Worker
 
 
@@ -61,7 +63,6 @@ class RecomputeScheduler:
         self._regions = AutomaticRegions()
         self._block: Block | None = None
         self._entering = threading.Lock()
-        self._replay_worker = Worker("recomputed-replay")
         self._backward_worker = Worker("recomputed-backward")
         self._closed = False
 
@@ -79,14 +80,16 @@ class RecomputeScheduler:
         self._check_open()
         check_torch()
         outer = hooks.current_block()
-        if outer is not None:
-            if outer is not self._block:
-                raise RuntimeError(
-                    "A RecomputeScheduler was entered inside another one's block. One budget has to cover "
-                    "the whole step: use the outer scheduler, or leave its block first."
-                )
+        if outer is not None and outer is self._block:
             outer.depth += 1
             return self
+        # A task or thread that was started inside a block may have a step of its own.
+        if outer is not None and (outer.owner is current_owner() or hooks.is_on_whole_thread(outer)):
+            raise RuntimeError(
+                "A RecomputeScheduler was entered inside another one's block. One budget has to cover "
+                "the whole step: use the outer scheduler, or leave its block first."
+            )
+        ranks.before_block(self._steps.listeners)
         if self._block is None and self._budget.total is not None:
             place_workspaces()
         block = Block(self._steps)
@@ -117,6 +120,16 @@ class RecomputeScheduler:
         if block.depth > 1:
             block.depth -= 1
             return
+        try:
+            self._end_block(block, error)
+        except Exception as own_error:
+            if error is not None or not self._steps.is_rehearsal:
+                ranks.after_failure(own_error, block)
+            raise
+        if isinstance(error, Exception):
+            ranks.after_failure(error, block)
+
+    def _end_block(self, block: Block, error: BaseException | None) -> None:
         try:
             hooks.close_block(block)
             block.end(error)
@@ -181,7 +194,29 @@ class RecomputeScheduler:
 
     def _prefetch(self, scope: str | None) -> Prefetch:
         self._check_open()
-        return Prefetch(self._steps.last, self._replay_worker, self._steps.listeners, scope)
+        return prefetch(self._steps, scope)
+
+    def pending(self) -> list[PendingTensor]:
+        """What the last step's backward will need and the device lacks, most urgent first."""
+        self._check_open()
+        return pending(self._steps.last)
+
+    def submit(
+        self,
+        handle: PendingTensor | RecomputeHandle,
+        priority: int | None = None,
+        *,
+        session_id: Hashable = None,
+    ) -> Prefetch:
+        """Queue one tensor, or all that a region has saved, to be brought back. Returns at once.
+
+        Args:
+            handle: From `pending`, or from `recompute_handle_collector_ctx`.
+            priority: The lowest goes first, and may evict what is less urgent. By default, the handle's own.
+            session_id: Clearing that session cancels the work, and frees what it has brought back.
+        """
+        self._check_open()
+        return submit(self._steps, handle, priority, session_id)
 
     async def backward(
         self,
@@ -199,6 +234,8 @@ class RecomputeScheduler:
         self._steps.listeners.use_running_loop()
         call = functools.partial(loss.backward, gradient, retain_graph, create_graph, inputs)
         await run_backward(self._backward_worker, loss.device, call)
+        if (step := self._steps.last) is not None:
+            step.runtime.service.resume()
         await self._steps.listeners.wait_async()
 
     def register_prefetch_hook(self, hook: Callable[[PrefetchEvent], object]) -> RemovableHandle:
@@ -218,7 +255,7 @@ class RecomputeScheduler:
         Dropping the scheduler does the same, but leaves managed tensors where they are. They stay usable.
         """
         self._closed = True
-        self._replay_worker.close()
+        ranks.close(self._steps.listeners)
         self._backward_worker.close()
         self._suspicion.close()
         self._steps.close()

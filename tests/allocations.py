@@ -44,14 +44,14 @@ class Allocations:
         return max(alive - (plain_alive - saved) for alive, plain_alive, saved in nodes)
 
 
-def run_both(plain, scheduled, limit_bytes, device="cpu"):
+def run_both(plain, scheduled, limit_bytes, device="cpu", ignored_bytes=None):
     """Return what the two programs return. The second may hold that much for backward, or any if `None`."""
     if limit_bytes is None:
         return plain(), scheduled()
     check_torch()  # It runs backwards of its own, once.
-    with watching(device) as without:
+    with watching(device, ignored_bytes) as without:
         expected = plain()
-    with watching(device) as under:
+    with watching(device, ignored_bytes) as under:
         actual = scheduled()
     held_bytes = under.most_held_bytes(without)
     assert held_bytes <= limit_bytes, f"{held_bytes} bytes were held, and the limit is {limit_bytes}"
@@ -59,8 +59,8 @@ def run_both(plain, scheduled, limit_bytes, device="cpu"):
 
 
 @contextlib.contextmanager
-def watching(device="cpu"):
-    """The result is filled in when the block ends."""
+def watching(device="cpu", ignored_bytes=None):
+    """The result is filled in when the block ends. It leaves out blocks of `ignored_bytes`."""
     seen = Allocations()
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         yield seen
@@ -74,7 +74,7 @@ def watching(device="cpu"):
             blocks[address] = nbytes, is_in_node, len(alive_changes) - 1
         elif address in blocks:
             nbytes, was_in_node, first_node = blocks.pop(address)
-            if nbytes >= _SCALAR_BYTES and nbytes != _GENERATOR_BYTES:
+            if nbytes >= _SCALAR_BYTES and nbytes not in (_GENERATOR_BYTES, ignored_bytes):
                 for changes in [alive_changes] + [saved_changes] * (is_in_node and not was_in_node):
                     changes[first_node] += nbytes
                     changes[-1] -= nbytes

@@ -24,7 +24,7 @@ LAYERS = [
     ["_step"],
     ["_checkpoint"],
     ["_report"],
-    ["_async_backward", "_exclusion"],
+    ["_async_backward", "_exclusion", "_queue"],
     ["_scheduler"],
     ["_estimate"],
     ["__init__"],

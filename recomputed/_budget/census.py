@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, MutableMapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,6 +45,42 @@ class Census:
         """What backward has yet to allocate for good."""
         return sum(seen.gradient_bytes for seen in _each(self._all_weights()) if not seen.had_gradient)
 
+    def state_bytes(self) -> int:
+        """Weights, with the gradients that they have or will get."""
+        weights = self._all_weights()
+        return sum(storage.nbytes() for storage in weights) + sum(
+            seen.gradient_bytes for seen in _each(weights)
+        )
+
+    def optimizer_bytes(self, optimizers: Iterable[torch.optim.Optimizer]) -> int:
+        weights = self._all_weights()
+        states = [
+            state
+            for optimizer in optimizers
+            for weight, state in list(optimizer.state.items())
+            if any(storage in weights for _, storage in parts_of(weight, self._device))
+        ]
+        tensors = _compat.tree_flatten(states)[0]
+        return sum(
+            each.nbytes() for each in {s for tensor in tensors for _, s in parts_of(tensor, self._device)}
+        )
+
+    def optimizers_among(self, objects: Iterable[object]) -> list[torch.optim.Optimizer]:
+        """Those that train any of the weights, without Accelerate's or Lightning's wrappers."""
+        weights = self._all_weights()
+        # `isinstance` would run the code of proxies and of lazily imported modules.
+        found: list[Any] = [each for each in objects if issubclass(type(each), torch.optim.Optimizer)]
+        return [
+            each
+            for each in found
+            if any(
+                storage in weights
+                for group in vars(each).get("param_groups", ())
+                for weight in group["params"]
+                for _, storage in parts_of(weight, self._device)
+            )
+        ]
+
     def weights_with_gradients(self) -> list[torch.Tensor]:
         weights = [weight for model in list(self.models.values()) for weight in model.parameters()]
         weights += (
@@ -55,18 +91,10 @@ class Census:
     def split(self, peak_bytes: int, activation_bytes: int, away: StateBytes) -> Split:
         """Each part at its largest. They may peak at different times, so the later ones get what is left."""
         weights = self._all_weights()
-        states = [
-            state
-            for optimizer in self.optimizers
-            for weight, state in list(optimizer.state.items())
-            if any(storage in weights for _, storage in parts_of(weight, self._device))
-        ]
-        tensors = _compat.tree_flatten(states)[0]
-        of_optimizers = {storage for tensor in tensors for _, storage in parts_of(tensor, self._device)}
         wanted = (
             sum(storage.nbytes() for storage in weights) - away.weights,
             activation_bytes,
-            sum(storage.nbytes() for storage in of_optimizers) - away.optimizer,
+            self.optimizer_bytes(self.optimizers) - away.optimizer,
             sum(seen.gradient_bytes for seen in _each(weights)) - away.gradients,
         )
         parts: list[int] = []

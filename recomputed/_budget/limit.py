@@ -31,7 +31,7 @@ class Limit:
         """The engine reads the figures from `published` (`_native/engine/limits.h`)."""
         self._device, self._budget, self._published = device, budget, published
         self.outlook: Outlook = published.outlook
-        where = device.torch_device
+        where = self.torch_device = device.torch_device
         # In Python, torch builds a hundred statistics to give one.
         read = functools.partial(published.allocated_bytes, where) if where.type == "cuda" else None
         self.monitor = None if budget.total is None else Monitor(device, self.outlook, read)

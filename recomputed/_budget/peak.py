@@ -37,7 +37,8 @@ class PeakWatch:
         self.total_bytes: int | None = None
         #: The highest so far in the running step, or in the last.
         self.step_bytes = 0
-        #: Whether the optimizer's step counts as part of the step.
+        #: Whether an optimizer has stepped since that began, which ends a loop. And the highest in that loop.
+        self.has_updated, self._loop_bytes = False, 0
         self.is_managed = False
         self._mark_bytes = device.high_water_bytes()
         self._in_block = False
@@ -54,7 +55,12 @@ class PeakWatch:
 
     def begin_step(self, total_bytes: int | None) -> None:
         self.check_outside("between two steps, as it may in optimizer.step()")
-        self.total_bytes, self.step_bytes, self._in_block = total_bytes, 0, True
+        self._loop_bytes = 0 if self.has_updated else max(self._loop_bytes, self.step_bytes)
+        self.total_bytes, self.step_bytes, self._in_block, self.has_updated = total_bytes, 0, True, False
+
+    @property
+    def reported_bytes(self) -> int:
+        return max(self.step_bytes, self._loop_bytes * self.has_updated)
 
     def sample(self) -> None:
         self.step_bytes = max(self.step_bytes, self._device.take_sampled_peak())
@@ -72,7 +78,7 @@ class PeakWatch:
     def check_outside(self, place: str) -> None:
         if not self._in_block:
             peak_bytes = self._take()
-            self.step_bytes = max(self.step_bytes, peak_bytes * self.is_managed)
+            self.step_bytes = max(self.step_bytes, peak_bytes * (self.is_managed or self.has_updated))
             self._check(peak_bytes, place, _MANAGED if self.is_managed else _OUTSIDE)
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -83,8 +89,8 @@ class PeakWatch:
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._census.optimizers.add(optimizer)
-        if self.total_bytes is not None:
-            self.check_outside("outside the scheduler's block, in or before optimizer.step()")
+        self.has_updated = True
+        self.check_outside("outside the scheduler's block, in or before optimizer.step()")
 
     def _take(self) -> int:
         """The highest since the last call. The high-water mark is the user's to reset, so it is only read."""

@@ -127,8 +127,18 @@ def _wrap(block: Block, module: Module) -> None:
 def _around_call(
     owner: weakref.ref[Block], module: Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    block, hooks = recorded_block(), _compat.saved_tensor_hooks()
-    step = block.step if block is not None and block is owner() else None
+    block = recorded_block()
+    if block is None or block is not owner():
+        return call(*args, **kwargs)
+    with block.turn:
+        return _call_as_region(block.step, module, call, args, kwargs)
+
+
+@_compat.not_compiled_itself
+def _call_as_region(
+    step: Step | None, module: Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    hooks = _compat.saved_tensor_hooks()
     is_ours = isinstance(_compat.owner_of(hooks), ThreadHooks)
     if (
         step is None
@@ -177,6 +187,6 @@ def _run_watched(
         native.stop_watching_region()
     obstacle = "it changes Python state" if any(state.has_changed() for state in states) else probe.obstacle()
     if obstacle or native.region_needs_lockstep():
-        _code_of(step, module).exclude(obstacle or "it reads sharded weights")
+        _code_of(step, module).exclude(obstacle or "it gathers sharded weights")
         native.withdraw_region()
     return result

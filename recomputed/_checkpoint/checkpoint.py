@@ -21,6 +21,7 @@ from recomputed._checkpoint.sessions import reserve_handle
 from recomputed._checkpoint.state import create_recompute_contexts
 from recomputed._compat.selftest import check_torch
 from recomputed._memory.packed import feeds_ledger
+from recomputed._step.block import Block
 from recomputed._step.hooks import ThreadHooks, current_block, recorded_block
 from recomputed._step.step import Step
 
@@ -147,8 +148,16 @@ def _run_region(
     if not torch.is_grad_enabled():
         with create_recompute_contexts()[0]:
             return function(*args, **kwargs)
-    block = recorded_block()
-    if block is None or (step := block.step) is None or not _may_run_as_plain_code(options):
+    if (block := recorded_block()) is None:
+        return _run_watched(function, args, kwargs, options)
+    with block.turn:
+        return _run_recorded(block, function, args, kwargs, options)
+
+
+def _run_recorded(
+    block: Block, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options
+) -> Any:
+    if (step := block.step) is None or not _may_run_as_plain_code(options):
         return _run_watched(function, args, kwargs, options)
     span = step.native.new_span((args, kwargs))
     if span.is_plain:
@@ -193,7 +202,11 @@ def _step_for(call: Call, leaves: list[Any]) -> Step | None:
     block = current_block()
     if block is None:
         return None
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and _compat.is_ordinary(leaf)]
+    tensors = [
+        leaf
+        for leaf in leaves
+        if isinstance(leaf, torch.Tensor) and _compat.is_ordinary(_compat.shard_of(leaf))
+    ]
     for tensor in tensors:
         if tensor.requires_grad or block.step is None or not tensor.is_cpu:
             block.step_for(tensor)

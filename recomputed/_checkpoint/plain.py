@@ -16,7 +16,7 @@ from recomputed._step.step import Step
 class PlainRegion:
     def __init__(self, step: Step, span: Any) -> None:
         self.sessions: set[Session] = set()
-        self._step, self._span = step, span
+        self.step, self._span = step, span
         # It holds the resources of `get_recompute_state`, which last as long as the graph.
         self._state = create_recompute_contexts()[0]
         #: The engine's values that each session has brought back.
@@ -24,10 +24,13 @@ class PlainRegion:
 
     def run(self, forward: Callable[[], Any]) -> Any:
         with self._state:
-            return self._step.native.run_span(self._span, self, forward)
+            return self.step.native.run_span(self._span, self, forward)
+
+    def saved_values(self) -> list[Any]:
+        return list(self._span.saved_values())
 
     def replay_into(self, session: Session) -> None:
-        self._restored.setdefault(session, []).extend(self._step.restore(self._span.absent_values))
+        self._restored.setdefault(session, []).extend(self.step.restore(self.saved_values()))
 
     def forget(self, session: Session) -> None:
-        self._step.evict(self._restored.pop(session, []))
+        self.step.evict(self._restored.pop(session, []))

@@ -11,11 +11,11 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from recomputed import _compat
-from recomputed._checkpoint.call import Call
+from recomputed._checkpoint.call import Call, Receive
 from recomputed._checkpoint.copies import copy_of
 from recomputed._checkpoint.inputs import aliasing_error
 from recomputed._checkpoint.region import Region, Slot
-from recomputed._checkpoint.sessions import Session, explicit_session
+from recomputed._checkpoint.sessions import Active, Session, explicit_session
 from recomputed._memory.packed import Kept, Packed
 from recomputed._record.announcements import take_announcement
 from recomputed._step.identity import Constant
@@ -38,7 +38,7 @@ class ScheduledRegion(Region):
     def __init__(self, call: Call, step: Step) -> None:
         super().__init__(call)
         call.keeps_inner_inputs = False
-        self._step = step
+        self.step = step
         call.guards.is_wanted = functools.partial(_has_saves, weakref.ref(step))
         #: Set when it has to replay like a region on its own.
         self._saved_inputs: list[Saved | Kept] | None = None
@@ -52,7 +52,7 @@ class ScheduledRegion(Region):
         tensors: list[torch.Tensor],
         hooks: _compat.Hooks | None,
     ) -> Any:
-        step, guards = self._step, [Kept(tensor) for tensor in tensors]
+        step, guards = self.step, [Kept(tensor) for tensor in tensors]
         around, position = _compat.owner_of(hooks), -1
         if isinstance(around, ScheduledRegion):
             # A replay of the outer region passes this point again.
@@ -88,7 +88,7 @@ class ScheduledRegion(Region):
     def pack(self, tensor: torch.Tensor) -> Packed:  # type: ignore[override]
         take_announcement(tensor)
         slot = super().pack(tensor)
-        slot.saved = self._step.pack(tensor, None, len(self._slots) - 1)
+        slot.saved = self.step.pack(tensor, None, len(self._slots) - 1)
         packed: Packed = slot
         return packed if tensor.requires_grad else Constant(tensor, packed)
 
@@ -102,12 +102,20 @@ class ScheduledRegion(Region):
         if active is not None and active.session.id is not None:
             active.session.join(self)
             if active.session not in self._restored:
-                self._restored[active.session] = self._absent_values()
+                self._restored[active.session] = [
+                    each for each in self.saved_values() or () if each.is_absent
+                ]
         return slot.saved.unpack()
 
-    def _absent_values(self) -> list[object]:
-        """In the order in which backward is likely to need them."""
-        return list(self._step.native.absent_values([slot.saved for slot in reversed(self._live_slots())]))
+    def saved_values(self) -> list[Any] | None:
+        """The engine's, in the order of need. `None` if it has to replay like a region on its own."""
+        if self._saved_inputs is not None:
+            return None
+        return list(self.step.native.saved_values([slot.saved for slot in reversed(self._live_slots())]))
+
+    def _call_again(self, receive: Receive, last_needed: int, active: Active) -> None:
+        replay = functools.partial(super()._call_again, receive, last_needed, active)
+        self.step.native.replay_region(_compat.backward_id() == -1, replay)
 
     def _get_inputs(self) -> tuple[list[torch.Tensor], list[bool]]:
         assert self._saved_inputs is not None
@@ -115,11 +123,11 @@ class ScheduledRegion(Region):
         return inputs, [True] * len(inputs)
 
     def replay_into(self, session: Session) -> None:
-        if self._saved_inputs is not None:
+        if (values := self.saved_values()) is None:
             super().replay_into(session)
         else:
-            self._restored.setdefault(session, []).extend(self._step.restore(self._absent_values))
+            self._restored.setdefault(session, []).extend(self.step.restore(values))
 
     def forget(self, session: Session) -> None:
         super().forget(session)
-        self._step.evict(self._restored.pop(session, []))
+        self.step.evict(self._restored.pop(session, []))

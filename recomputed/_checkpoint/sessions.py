@@ -22,12 +22,16 @@ _Id = TypeVar("_Id", bound=Hashable)
 SESSION_KEY = "recomputed.session"
 
 
-class Replayable(Protocol):
+class Member(Protocol):
+    """A region, or a job in a scheduler's queue."""
+
     sessions: set[Session]
 
-    def replay_into(self, session: Session) -> None: ...
-
     def forget(self, session: Session) -> None: ...
+
+
+class Replayable(Member, Protocol):
+    def replay_into(self, session: Session) -> None: ...
 
 
 class Session:
@@ -37,14 +41,14 @@ class Session:
         self.open_contexts = 0
         # Not a `WeakSet`, whose callbacks would be the first Python code to run after a kernel of backward,
         # and would swallow a Ctrl-C that came during it.
-        self._regions: list[weakref.ref[Replayable]] = []
+        self._regions: list[weakref.ref[Member]] = []
         self._prune_at = 64
 
     @property
-    def regions(self) -> list[Replayable]:
+    def regions(self) -> list[Member]:
         return [region for reference in self._regions if (region := reference()) is not None]
 
-    def join(self, region: Replayable) -> None:
+    def join(self, region: Member) -> None:
         with _lock:
             self.check_rivals(region)
             if self not in region.sessions:
@@ -54,7 +58,7 @@ class Session:
                 self._regions = [weakref.ref(region) for region in self.regions]
                 self._prune_at = 2 * len(self._regions) + 64
 
-    def check_rivals(self, region: Replayable) -> None:
+    def check_rivals(self, region: Member) -> None:
         for other in region.sessions if self.open_contexts else ():
             if other is not self and other.open_contexts:
                 raise CheckpointError(
@@ -209,16 +213,20 @@ def recompute_handle(handle: RecomputeHandle, session_id: Hashable) -> None:
     """Replay a region now, and keep the results in a session. If it already has them, do nothing."""
     if not isinstance(handle, RecomputeHandle):
         raise ValueError(f"{handle!r} is not a handle. Get one from recompute_handle_collector_ctx().")
-    session, active = _session_named(session_id), explicit_session()
-    if active is not None and active.session.id is not None and active.session is not session:
-        raise CheckpointError(
-            f"recompute_handle() was called for session {session_id!r} inside the context of session "
-            f"{active.session.id!r}. Call it outside that context."
-        )
-    region = handle._region()
+    session, region = session_for_replay(session_id, "recompute_handle"), handle._region()
     if region is not None:
         session.join(region)
         region.replay_into(session)
+
+
+def session_for_replay(session_id: Hashable, call: str) -> Session:
+    session, active = _session_named(session_id), explicit_session()
+    if active is not None and active.session.id is not None and active.session is not session:
+        raise CheckpointError(
+            f"{call}() was called for session {session_id!r} inside the context of session "
+            f"{active.session.id!r}. Call it outside that context."
+        )
+    return session
 
 
 def recompute_session_ctx(

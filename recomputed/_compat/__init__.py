@@ -514,6 +514,49 @@ def gathered_parameters() -> Iterator[torch.Tensor]:
     return (record._unsharded_param for record in fsdp_records() if hasattr(record, "_unsharded_param"))
 
 
+def gathered_by(group: Any) -> list[torch.Tensor]:
+    return [record._unsharded_param for record in group.fsdp_params if hasattr(record, "_unsharded_param")]
+
+
+def gathers_in_backward(group: Any) -> bool:
+    return bool(group.unshard_in_backward)
+
+
+def hooked_by_fsdp(output: object) -> list[torch.Tensor]:
+    """The tensors in a module's result at which FSDP2 gathers its weights again."""
+    state = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_state"]
+    if hasattr(state, "collect_grad_tensors"):  # Newer versions of torch also look into dataclasses.
+        return list(state.collect_grad_tensors(output))
+    return [leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def dtensor_class() -> Any:
+    """`None` if it has not been imported."""
+    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
+
+
+def shard_of(tensor: Any) -> Any:
+    """This rank's part of a DTensor. Anything else is returned as it is."""
+    return tensor._local_tensor if type(tensor) is dtensor_class() else tensor
+
+
+def is_distributed_type(kind: type) -> bool:
+    """A DTensor, or what stands for the result of a collective that may still be running."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return kind is dtensor_class() or kind is getattr(module, "AsyncCollectiveTensor", None)
+
+
+def unwrap_distributed(tensor: Any) -> tuple[torch.Tensor, Any]:
+    """The ordinary tensor inside either of those two, once it is there, and what `as_dtensor` needs."""
+    shard = shard_of(tensor)
+    spec = None if shard is tensor else tensor._spec
+    return shard.trigger_wait() if is_distributed_type(type(shard)) else shard, spec
+
+
+def as_dtensor(shard: torch.Tensor, spec: Any) -> torch.Tensor:
+    return dtensor_class()(shard, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
 # Regions
 
 

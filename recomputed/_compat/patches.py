@@ -133,6 +133,12 @@ def around_cross_entropy(around: Callable[..., Any]) -> Patch:
     return around_function(torch._C._nn, "cross_entropy_loss", around)
 
 
+def around_sharded_forward(before: Callable[..., Any], after: Callable[..., Any]) -> list[Patch]:
+    """Wrap what FSDP2 calls to gather a group of weights for a forward, and to free them after it."""
+    group = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group").FSDPParamGroup
+    return [around_function(group, "pre_forward", before), around_function(group, "post_forward", after)]
+
+
 def around_swap(around: Callable[..., Any]) -> Patch:
     """Wrap what `swap_tensors` calls last, since programs import that function by name."""
     return around_function(torch._C, "_swap_tensor_impl", around)

@@ -6,35 +6,43 @@ It works upwards from a budget of nothing, so it never needs the memory of the p
 from __future__ import annotations
 
 import statistics
+import sys
+import time
 import warnings
 from collections.abc import Callable
 
+import torch
+
 from recomputed._budget.sizes import resolve
+from recomputed._compat import groups
 from recomputed._estimate.link import measure_link
 from recomputed._estimate.managed import managed_costs
 from recomputed._estimate.preserve import Preserved
 from recomputed._estimate.result import BudgetCost, Estimate
-from recomputed._estimate.trials import Trial, Trials
+from recomputed._estimate.trials import SAFE_TOTAL, Trial, Trials
+from recomputed._estimate.update import measure_update
 from recomputed._plan.pattern import TIMED_STEPS
 from recomputed._plan.planner import Planner
 from recomputed._plan.trace import Link
 from recomputed._plan.tracing import make_trace
 from recomputed._report.report import Report
 
-_SAFE_TOTAL = "90%"
 _SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 _STEADY_STEPS = 4
 # What the monitor leaves free, beside a budget that is met without strain.
 _MARGIN_RATIO = 1.05
+# The optimizer's step has no cap, so it never finds a way to use less.
+_UPDATE_RATIO = 1.02
 
 
-def estimate(step: Callable[[], object]) -> Estimate:
-    """Find out whether a training step fits, and what each budget costs.
+def estimate(step: Callable[[], object], *, progress: bool = True) -> Estimate:
+    """Find out whether a training loop fits, and what each budget costs.
 
     Args:
         step: Runs one forward and backward, with no scheduler of its own. It is called about 25 times,
             and some of the calls end in a `BudgetError`. Weights, gradients, buffers and random state are
-            put back afterwards.
+            put back afterwards. If it runs collectives, every rank has to make this call.
+        progress: Whether to write a line to `sys.stderr` for each budget that is tried.
     """
     if not callable(step):
         raise TypeError(
@@ -44,34 +52,50 @@ def estimate(step: Callable[[], object]) -> Estimate:
     state = Preserved()
     with state.restoring(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The budget slows|The process reached|total=", module="")
-        return _estimate(Trials(step, state), state)
+        trials = Trials(step, state, _teller() if progress else lambda text: None)
+        return max(
+            trials.ranks.gather(_estimate(trials, state)), key=lambda found: found.plain_activation_bytes
+        )
+
+
+def _teller() -> Callable[[str], None]:
+    start = time.monotonic()
+
+    def say(text: str) -> None:
+        if not (groups.has_other_ranks() and torch.distributed.get_rank()):
+            print(f"estimate, {time.monotonic() - start:.0f} s: {text}", file=sys.stderr, flush=True)
+
+    return say
 
 
 def _estimate(trials: Trials, state: Preserved) -> Estimate:
-    low_bytes, high_bytes, first = trials.first_fit("activations", 0, total=_SAFE_TOTAL)
-    device, (_, report) = first.device, first.steps[0]
-    low_bytes = max(low_bytes, int(0.8 * min(report.floor_bytes, high_bytes)))
-    safe_bytes = resolve(_SAFE_TOTAL, device.capacity_bytes)
+    low_bytes, high_bytes, first = trials.first_fit("activations", 0, total=SAFE_TOTAL)
+    device, (_, report), ranks = first.device, first.steps[0], trials.ranks
+    low_bytes = ranks.most(max(low_bytes, int(0.8 * min(report.floor_bytes, high_bytes))))
+    safe_bytes = resolve(SAFE_TOTAL, device.capacity_bytes)
     # These have no `total`, which would sway the choices. The cap keeps malloc's leftovers from piling up.
     with device.capped(safe_bytes):
         least_bytes, tightest = trials.least("activations", low_bytes, high_bytes, count=TIMED_STEPS + 2)
 
+    trials.say("measuring the optimizer's step")
+    update = measure_update(device, first.census, state, ranks, safe_bytes)
     device.trim()
     idle_bytes = device.used_bytes()
-    low_bytes, high_bytes = trials.first_total(idle_bytes, max(2 * least_bytes, idle_bytes // 50))
-    total_bytes, _ = trials.least("total", low_bytes, high_bytes, count=2)
-    spare_bytes = max(safe_bytes - total_bytes, 0)
-    step_bytes = total_bytes - idle_bytes
+    total_bytes = trials.least_total(device, idle_bytes, least_bytes)
+    spare_bytes, step_bytes = max(safe_bytes - total_bytes, 0), total_bytes - idle_bytes
     total_bytes -= state.extra_bytes(device.torch_device)
     managed = managed_costs(
-        first.models, state.optimizers, device.torch_device, total_bytes - step_bytes, step_bytes
+        first.census, state.optimizers, device.torch_device, total_bytes - step_bytes, step_bytes
     )
+    step_total_bytes = ranks.most(total_bytes + update.absent_bytes)
+    total_bytes = ranks.most(max(step_total_bytes, int(_UPDATE_RATIO * update.peak_bytes)))
 
     taken_bytes = report.kept_bytes + report.recomputed_bytes
     calm_bytes = _planner(first).plan(0).peak_bytes + _cached_bytes(first)
     timed_bytes = max(least_bytes, min(max(calm_bytes, taken_bytes // 4), least_bytes + spare_bytes // 2))
+    timed_bytes = ranks.most(timed_bytes)
     _, timed_bytes, timed = trials.first_fit(
-        "activations", timed_bytes, TIMED_STEPS + 1 + _STEADY_STEPS, total=_SAFE_TOTAL
+        "activations", timed_bytes, TIMED_STEPS + 1 + _STEADY_STEPS, total=SAFE_TOTAL
     )
     times = _Times(timed, timed_bytes)
 
@@ -81,7 +105,7 @@ def _estimate(trials: Trials, state: Preserved) -> Estimate:
     costs = [BudgetCost(least_bytes, total_bytes, least_seconds, times.with_tier(least_bytes, least_seconds))]
     for nbytes in sorted(budgets):
         if nbytes > costs[-1].activation_bytes and (seconds := times.without_tier(nbytes)) is not None:
-            total = int(_MARGIN_RATIO * (total_bytes + nbytes - least_bytes))
+            total = max(total_bytes, int(_MARGIN_RATIO * (step_total_bytes + nbytes - least_bytes)))
             costs.append(BudgetCost(nbytes, total, seconds, times.with_tier(nbytes, seconds)))
     return Estimate(
         plain_activation_bytes=taken_bytes + report.shared_bytes,

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import torch
 
+from recomputed._budget.census import Census
 from recomputed._budget.monitor import SPARE_SHARE
 from recomputed._estimate.result import ManagedCost
-from recomputed._state import optimizers
 from recomputed._state.inventory import Inventory, Managed, bytes_of
 
 # What the manager leaves free, and uses for state that is on its way.
@@ -17,7 +17,7 @@ _MARGIN_RATIO = 1.15
 
 
 def managed_costs(
-    models: Iterable[torch.nn.Module],
+    census: Census,
     candidates: Iterable[torch.optim.Optimizer],
     device: torch.device,
     idle_bytes: int,
@@ -25,11 +25,8 @@ def managed_costs(
 ) -> tuple[ManagedCost, ...]:
     """The process has `idle_bytes` between steps, as it is now, and at least `step_bytes` more in one."""
     managed = Managed()
-    managed.modules.update(dict.fromkeys(models))
-    weights = set(map(id, managed.weights()))
-    for optimizer in map(optimizers.unwrapped, candidates):
-        if any(id(weight) in weights for group in optimizer.param_groups for weight in group["params"]):
-            managed.optimizers[optimizer] = None
+    managed.modules.update(dict.fromkeys(census.models.values()))
+    managed.optimizers.update(dict.fromkeys(census.optimizers_among(candidates)))
     inventory = Inventory(managed, device, lambda address, is_watched: None)
     inventory.scan()
     trained_bytes = sum(bytes_of(weight, device) for weight in managed.weights() if weight.requires_grad)

@@ -24,7 +24,7 @@ from offload.devices import initialized_devices
 from recomputed import _compat
 from recomputed._compat import generators
 from recomputed._record.ops import describe
-from recomputed._record.traits import tensors_in
+from recomputed._record.traits import is_parameter, tensors_in
 
 
 class Preserved:
@@ -37,6 +37,7 @@ class Preserved:
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
         self._reseeds: dict[object, Callable[[], object]] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.has_seen_collective = False
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -54,6 +55,9 @@ class Preserved:
     def reseed(self) -> None:
         for reseed in self._reseeds.values():
             reseed()
+
+    def has_stepped(self, optimizer: torch.optim.Optimizer) -> bool:
+        return id(optimizer.state) in self._dicts
 
     def extra_bytes(self, device: torch.device) -> int:
         """What is on `device` only for the sake of restoring."""
@@ -114,7 +118,8 @@ class Preserved:
         self._dicts.setdefault(id(live), (live, dict(live)))
 
     def _note_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if id(optimizer.state) not in self._dicts:
+        if not self.has_stepped(optimizer):
+            self._note_dict(vars(optimizer))
             for each in (optimizer.state, *optimizer.state.values(), *optimizer.param_groups):
                 self._note_dict(each)
             self.note_writes(_compat.tree_flatten([optimizer.param_groups, [*optimizer.state.values()]])[0])
@@ -155,16 +160,17 @@ class _Watcher(_compat.DispatchMode):
         op, kwargs, state = describe(func), kwargs or {}, self._state
         if _compat.is_tracing():
             return func(*args, **kwargs)
-        if op.is_collective and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            raise RuntimeError(
-                f"estimate() cannot take a step that runs a collective ({op}): some of its runs fail, "
-                "and the other ranks would wait for ever. Give it the model without DDP or FSDP."
-            )
+        state.has_seen_collective |= op.is_collective
+        if any(map(_compat.is_distributed_type, types)):
+            for parameter in filter(is_parameter, tensors_in(args)):
+                state.note_leaf(_compat.base_or_self(parameter))
+            return NotImplemented  # It comes back as ops on ordinary tensors.
         arguments = tensors_in((*args, *kwargs.values()))
         for tensor in arguments:
             if type(tensor) is torch.nn.Parameter:  # `gc.freeze()` hides it from the search.
                 state.note_leaf(tensor)
-        for name in op.written:
+        # FSDP2 writes only its own buffers, which it frees between uses.
+        for name in op.written if getattr(func, "namespace", "") != "fsdp" else ():
             state.note_writes(tensors_in(op.argument(name, args, kwargs)))
         if (generator := op.argument("generator", args, kwargs)) is not None:
             state.note_generator(generator)

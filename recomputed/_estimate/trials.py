@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import torch
-
 from offload import Device
+from offload.device import Accelerator
 from recomputed._budget.budget import MemoryBudget
+from recomputed._budget.census import Census
+from recomputed._budget.sizes import format_bytes
+from recomputed._compat import groups
 from recomputed._errors import BudgetError
 from recomputed._estimate.preserve import Preserved
+from recomputed._estimate.ranks import Ranks
 from recomputed._plan.pattern import Pattern
 from recomputed._report.report import Report
 from recomputed._scheduler import RecomputeScheduler
 
+SAFE_TOTAL = "90%"
 # The search ends when the gap is this narrow, and its result is then given this much to spare.
 _CLOSE_RATIO, _SPARE_RATIO = 1.07, 1.02
 
@@ -27,12 +31,13 @@ class Trial(NamedTuple):
     #: The time and the report of each step.
     steps: list[tuple[float, Report]]
     pattern: Pattern | None
-    models: list[torch.nn.Module]
+    census: Census
 
 
 class Trials:
-    def __init__(self, step: Callable[[], object], state: Preserved) -> None:
-        self._step, self._state = step, state
+    def __init__(self, step: Callable[[], object], state: Preserved, say: Callable[[str], None]) -> None:
+        self._step, self._state, self.say = step, state, say
+        self.ranks = Ranks(state)
         self._has_finished_once = False
 
     def run(self, count: int = 1, **limits: int | str) -> Trial:
@@ -40,11 +45,12 @@ class Trials:
         sizes = {name: f"{size} bytes" if isinstance(size, int) else size for name, size in limits.items()}
         steps = []
         with contextlib.closing(RecomputeScheduler(MemoryBudget(host=0, **sizes))) as scheduler:  # type: ignore[arg-type]
+            scheduler._steps.is_rehearsal = groups.has_other_ranks()
             for _ in range(count):
                 self._state.reseed()
                 watching = contextlib.nullcontext() if self._has_finished_once else self._state.watching()
                 start = time.perf_counter()
-                with watching, scheduler:
+                with self._failing_together(), watching, scheduler:
                     self._step()
                 last = scheduler._steps.last
                 if last is not None:
@@ -60,8 +66,23 @@ class Trials:
                 self._has_finished_once = True
             assert last is not None
             last.pass_on()
-            models = list(last.runtime.limit.census.models.values())
-            return Trial(last.runtime.device, steps, last.runtime.learner.last, models)
+            return Trial(last.runtime.device, steps, last.runtime.learner.last, last.runtime.limit.census)
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """A rehearsal runs to its end on every rank, so they can all compare their outcomes there."""
+        try:
+            yield
+        except BudgetError as error:
+            # One with a cause is the device's own refusal, which has ended the step half way.
+            if not self.ranks.are_involved or error.__cause__ is not None:
+                raise
+            own = [(error.needed_bytes or 0, str(error))]
+        else:
+            own = []
+        if failures := [failure for each in self.ranks.gather(own) for failure in each]:
+            needed_bytes, message = max(failures)
+            raise BudgetError(message, needed_bytes)
 
     def first_fit(self, field: str, nbytes: int, count: int = 1, **limits: str) -> tuple[int, int, Trial]:
         """Follow the errors' advice. Return the last budget that failed or 0, and the one that fits."""
@@ -70,12 +91,18 @@ class Trials:
             failed_bytes, nbytes = nbytes, outcome
         return failed_bytes, nbytes, outcome
 
-    def first_total(self, idle_bytes: int, room_bytes: int) -> tuple[int, int]:
-        """The same for `total`. Advice grows with the whole process, so the room is at most doubled."""
-        failed_bytes = idle_bytes
+    def least_total(self, device: Device, idle_bytes: int, least_activation_bytes: int) -> int:
+        if self.ranks.are_involved:
+            # An allocation that is refused would end a rank's step half way. So this is a peak, and no
+            # search.
+            device.empty_cache() if isinstance(device, Accelerator) else device.trim()
+            steps = self.run(2, activations=least_activation_bytes, total=SAFE_TOTAL).steps
+            return int(_SPARE_RATIO**2 * max(report.peak_total_bytes for _, report in steps))
+        # Advice grows with the whole process, so the room is at most doubled.
+        failed_bytes, room_bytes = idle_bytes, max(2 * least_activation_bytes, idle_bytes // 50)
         while isinstance(advised := self._attempt("total", idle_bytes + room_bytes, 1, {}), int):
             failed_bytes, room_bytes = idle_bytes + room_bytes, min(advised - idle_bytes, 2 * room_bytes)
-        return failed_bytes, idle_bytes + room_bytes
+        return self.least("total", failed_bytes, idle_bytes + room_bytes, count=2)[0]
 
     def least(self, field: str, low_bytes: int, high_bytes: int, count: int) -> tuple[int, Trial]:
         """`high_bytes` is known to fit. The result has fitted `count` steps in a row."""
@@ -93,6 +120,7 @@ class Trials:
 
     def _attempt(self, field: str, nbytes: int, count: int, limits: dict[str, str]) -> Trial | int:
         """For a failure, the budget to try next."""
+        self.say(f"trying {field}={format_bytes(nbytes)}")
         try:
             trial = self.run(count, **{field: nbytes}, **limits)
         except BudgetError as error:

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 from recomputed._graph.opaque import OpaqueCode
 
 # The labels of values that no recorded op made.
-OUTSIDE, WEIGHT, COPY, OVERWRITTEN, REGION = (
+OUTSIDE, WEIGHT, COPY, OVERWRITTEN, REGION, GATHERED = (
     "outside the recorder",
     "a parameter",
     "a copy",
     "an unrecorded write",
     "a region",
+    "the end of a sharded module",
 )
 
 
@@ -68,8 +69,11 @@ class ValueInfo:
     was_lent: bool = False
     #: The opaque code that last had it.
     opaque: OpaqueCode | None = None
-    #: What the results of one call of a Function have in common.
-    call: int = 0
+    #: Numbers for the first and the last autograd node that saves it.
+    first_node: int = 0
+    last_node: int = 0
+    #: Whether a region's replay has made it, in place of an earlier value.
+    is_rebuilt: bool = False
     module: str = ""
     #: Whether `seconds` has been measured, and is no guess.
     is_timed: bool = False
@@ -102,7 +106,12 @@ class Log(Protocol):
     levels: list[tuple[float, int]]
     replay_spans: list[tuple[float, float]]
     replay_seconds: float
+    #: Each as a `Wait` of `_plan/waits.py`.
+    waits: list[tuple[int, float, float]]
     #: Why some opaque code has last gone without a recipe.
     obstacle: str
 
     def infos(self) -> list[ValueInfo]: ...
+
+    def note_busy(self) -> None:
+        """Until now, the program has been waiting for work ahead, and not for something else."""

@@ -55,6 +55,15 @@ def weight_was_written(label: object, weight: torch.Tensor) -> CheckpointError:
     )
 
 
+def weight_is_sharded(label: object, module: str) -> CheckpointError:
+    place = f" in {module}" * bool(module)
+    return CheckpointError(
+        f"A saved result of {label}{place} was dropped, and cannot be rebuilt: FSDP2 "
+        "has not gathered the weights that it was made from. Have backward reach a sharded module through "
+        "what that module returns, or pass the module to recomputed.never_recompute()."
+    )
+
+
 def input_was_written(label: object, nbytes: int) -> CheckpointError:
     return CheckpointError(
         f"A saved result of {label} was dropped, and cannot be rebuilt: an input of {format_bytes(nbytes)} "

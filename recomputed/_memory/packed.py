@@ -149,6 +149,28 @@ class Flipped:
         return self._flip(self._packed.unpack())
 
 
+class Distributed:
+    """A DTensor, or the result of a collective. What is packed is the ordinary tensor inside."""
+
+    __slots__ = ("_packed", "_source", "_spec", "_version", "_witness")
+
+    def __init__(
+        self, tensor: torch.Tensor, witness: torch.Tensor, pack: Callable[[torch.Tensor], Packed]
+    ) -> None:
+        """`witness` follows the version of `tensor`, which that of the one inside does not."""
+        inner, self._spec = _compat.unwrap_distributed(tensor)
+        self._witness, self._version = witness, _compat.version_of(witness)
+        self._source, self._packed = SavedObject.of(tensor), pack(inner)
+
+    def unpack(self) -> torch.Tensor:
+        tensor = self._packed.unpack()
+        if (version := _compat.version_of(self._witness)) != self._version:
+            raise stale_error(tensor.dtype, tuple(tensor.shape), version, self._version)
+        if self._source.replacement is not None:
+            return self._source.replacement.unpack()
+        return tensor if self._spec is None else _compat.as_dtensor(tensor, self._spec)
+
+
 @_compat.never_compiled
 def unpack(packed: Packed) -> torch.Tensor:
     return packed.unpack()

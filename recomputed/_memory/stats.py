@@ -27,11 +27,13 @@ class PrefetchEvent:
         kind: `"reload"` or `"replay"`.
         nbytes: The size of what was brought back.
         ahead: Whether the work was started before backward asked for it.
+        module: The module that saved it, as `named_modules` names it. It is empty if there was none.
     """
 
     kind: Literal["reload", "replay"]
     nbytes: int
     ahead: bool
+    module: str = dataclasses.field(default="", compare=False)
 
 
 class Stats:

@@ -4,6 +4,7 @@
 #include "mapper.h"
 #include "pool.h"
 #include "retry.h"
+#include "unbacked.h"
 #include "uses.h"
 
 namespace recomputed {
@@ -32,6 +33,7 @@ PYBIND11_MODULE(recomputed_native, module) {
   module.def("hollow_storage", [](size_t nbytes, c10::Device device) {
     return Storage({}, nbytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()), true);
   });
+  module.def("unbacked_storage", &unbacked_storage);
   module.def("swap_memory", [](const Storage& one, const Storage& other) {
     std::swap(one.mutable_data_ptr(), other.mutable_data_ptr());
   });

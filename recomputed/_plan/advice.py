@@ -30,6 +30,8 @@ class Advice:
         self.planned_bytes = 0
         #: How large the step seemed, against the pattern, when a plan was first asked for.
         self.first_scale: float | None = None
+        #: Whether the plan in use counts on the program's waits.
+        self.counts_on_waits = False
         self.has_costs = self.pattern is not None and not self._is_near_floor(self.pattern, self.limit_bytes)
 
     def _is_near_floor(self, pattern: Pattern, limit_bytes: int) -> bool:
@@ -60,6 +62,8 @@ class Advice:
         if scale > 1 and self._is_near_floor(self.pattern, limit_bytes):
             return b"", False, True, 0, math.inf
         plan = self.pattern.plan(limit_bytes, self.link)
+        waiting = self.pattern.plan_around_waits(limit_bytes, plan)
+        plan, self.counts_on_waits = waiting or plan, waiting is not None
         is_tight = plan.peak_bytes > limit_bytes
         if is_tight and self.link is None:
             # The ledger closes a small gap by replaying cheap ops twice, which a plan never does. With a

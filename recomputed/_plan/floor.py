@@ -1,30 +1,34 @@
 """The least budget that a step could run under, however slowly, as far as its log shows.
 
-Two things set it. Some bytes cannot be evicted: tensors that have no recipe, and those that recipes start
-from. And whatever is dropped has to come back, which takes its op's inputs and results at once.
+Three things set it. Some bytes cannot be evicted: tensors that have no recipe, and those that recipes start
+from. One op's backward needs all that it saved at once. And whatever is dropped has to come back, which takes
+its op's inputs and results at once.
 """
 
 from __future__ import annotations
 
 import collections
+import enum
+import itertools
 import math
 from typing import NamedTuple
 
 from recomputed._graph.log import ValueInfo
-from recomputed._graph.opaque import OpaqueCode
 from recomputed._plan.tracing import is_free, was_cached
+
+
+class Cause(enum.Enum):
+    NEEDED_AT_ONCE = enum.auto()
+    REBUILDING = enum.auto()
+    NO_RECIPE = enum.auto()
+    MUST_SAVE = enum.auto()
 
 
 class Floor(NamedTuple):
     nbytes: int
-    #: The part that stays because of a `MUST_SAVE`, and the part that stays for want of a recipe.
-    pinned_bytes: int
-    stuck_bytes: int
-    #: The saved values of those two parts.
-    staying: list[ValueInfo]
-    largest: ValueInfo
-    #: One of the saved tensors of a compiled graph, if needing all of those at once sets the floor.
-    whole_call: ValueInfo | None
+    cause: Cause
+    #: The saved values that set it.
+    culprits: list[ValueInfo]
 
 
 def find_floor(infos: list[ValueInfo], *, has_tier: bool) -> Floor | None:
@@ -32,33 +36,39 @@ def find_floor(infos: list[ValueInfo], *, has_tier: bool) -> Floor | None:
     saved = [info for info in infos if info.saved_from is not None and info.fate and not was_cached(info)]
     if not saved:
         return None
-    pinned = [info for info in saved if info.must_stay]
     movable = [info for info in saved if not info.must_stay]
     stuck = {} if has_tier else _stuck_bytes(infos, movable)
-    pinned_bytes, stuck_bytes = sum(info.nbytes for info in pinned), sum(stuck.values())
-    evictable = [info for info in movable if info not in stuck]
-    if has_tier:
-        working_bytes = max((info.nbytes for info in evictable), default=0)
-    else:
-        working_bytes = _working_bytes(infos, evictable)
-    largest = max(saved, key=lambda info: info.nbytes)
-    # Backward lets go of what has stayed as it goes, so the two parts need not meet.
-    nbytes = max(pinned_bytes + stuck_bytes, working_bytes, largest.nbytes)
-    graph_bytes, graph = _largest_compiled_graph(saved)
-    whole_call = graph if graph_bytes > largest.nbytes and 2 * graph_bytes > nbytes else None
-    return Floor(max(nbytes, graph_bytes), pinned_bytes, stuck_bytes, [*pinned, *stuck], largest, whole_call)
+    floors = [_widest_node(saved), _staying({**stuck, **{i: i.nbytes for i in saved if i.must_stay}})]
+    if not has_tier:
+        floors.append(_rebuilding(infos, [info for info in movable if info not in stuck]))
+    # Backward lets go of what has stayed as it goes, so the three need not meet.
+    return max(floors, key=lambda floor: floor.nbytes)
 
 
-def _largest_compiled_graph(saved: list[ValueInfo]) -> tuple[int, ValueInfo | None]:
-    calls: dict[object, list[ValueInfo]] = collections.defaultdict(list)
+def _widest_node(saved: list[ValueInfo]) -> Floor:
+    by_node: dict[int, list[ValueInfo]] = collections.defaultdict(list)
+    # Once backward has run, it is known which nodes are on its way.
+    has_run = saved[0].saved_until is not None and any(info.first_use is not None for info in saved)
     for info in saved:
-        if isinstance(info.label, OpaqueCode) and info.label.is_compiled:
-            calls[info.label, info.call].append(info)
+        for node in {info.first_node, info.last_node} if info.first_use is not None or not has_run else ():
+            by_node[node].append(info)
+    floors = [Floor(sum(i.nbytes for i in each), Cause.NEEDED_AT_ONCE, each) for each in by_node.values()]
+    largest = max(saved, key=lambda info: info.nbytes)
     return max(
-        ((sum(i.nbytes for i in call), call[0]) for call in calls.values()),
-        key=lambda pair: pair[0],
-        default=(0, None),
+        Floor(largest.nbytes, Cause.NEEDED_AT_ONCE, [largest]), *floors, key=lambda floor: floor.nbytes
     )
+
+
+def _staying(sizes: dict[ValueInfo, int]) -> Floor:
+    """Those of different micro-batches may never be there together."""
+    changes: collections.Counter[float] = collections.Counter()
+    for info, nbytes in sizes.items():
+        changes[info.saved_from or 0] += nbytes
+        changes[math.inf if info.saved_until is None else info.saved_until] -= nbytes
+    peak_bytes = max(itertools.accumulate(changes[tick] for tick in sorted(changes)), default=0)
+    is_by_policy = 2 * sum(nbytes for info, nbytes in sizes.items() if info.must_stay) >= sum(sizes.values())
+    culprits = [info for info in sizes if info.must_stay == is_by_policy]
+    return Floor(peak_bytes, Cause.MUST_SAVE if is_by_policy else Cause.NO_RECIPE, culprits)
 
 
 def _stuck_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> dict[ValueInfo, int]:
@@ -90,18 +100,23 @@ def _stuck_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> dict[ValueIn
     return stuck
 
 
-def _working_bytes(infos: list[ValueInfo], saved: list[ValueInfo]) -> int:
+def _rebuilding(infos: list[ValueInfo], saved: list[ValueInfo]) -> Floor:
     """The values that take the most to rebuild can be kept instead, as long as they are few."""
     made: collections.Counter[int | None] = collections.Counter()
     for info in infos:
         made[info.maker] += info.nbytes
-    needs = []
+    needs = {}
     for info in saved:
         assert info.maker is not None
         inputs = (infos[index] for index in infos[info.maker].inputs)
-        needs.append((made[info.maker] + sum(v.nbytes for v in inputs if not is_free(v)), info.nbytes))
-    kept_bytes, options = 0, []
-    for need_bytes, nbytes in sorted(needs, reverse=True):
-        options.append(max(need_bytes, kept_bytes))
-        kept_bytes += nbytes
-    return min([*options, kept_bytes])
+        needs[info] = made[info.maker] + sum(each.nbytes for each in inputs if not is_free(each))
+    dearest_first = sorted(saved, key=lambda info: (needs[info], info.nbytes), reverse=True)
+    kept = list(itertools.accumulate((info.nbytes for info in dearest_first), initial=0))
+    options = [max(needs[info], nbytes) for info, nbytes in zip(dearest_first, kept, strict=False)] + kept[
+        -1:
+    ]
+    count = options.index(min(options))
+    is_by_need = options[count] > kept[count]
+    return Floor(
+        options[count], Cause.REBUILDING, [dearest_first[count]] if is_by_need else dearest_first[:count]
+    )

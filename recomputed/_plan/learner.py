@@ -18,6 +18,7 @@ from recomputed._plan.advice import Advice
 from recomputed._plan.floor import find_floor
 from recomputed._plan.pattern import TIMED_STEPS, Pattern
 from recomputed._plan.trace import Link
+from recomputed._plan.waits import Wait
 
 _MOST_PATTERNS, _MOST_SIGNATURES = 6, 64
 # After so many right predictions in a row, the steps count as regular again.
@@ -65,10 +66,13 @@ class Learner:
         elif advice.is_timing and (timed := pattern or advice.pattern):
             timed.take_times(log.infos(), self._with_launch)
         elif pattern is not None and pattern is advice.pattern:
-            if log.was_limited:
+            if log.was_limited and not advice.counts_on_waits:
                 pattern.take_stalls(advice.planned_bytes, stall_seconds)
             if pattern.shows_sizes_late(advice.first_scale or scale, scale):
                 pattern.take_sizes(log.infos())
+        if pattern is not None and pattern is advice.pattern and (log.waits or pattern.waits.idle_seconds):
+            waits, seconds = map(Wait._make, log.waits), log.levels[-1][0] / (scale or 1)
+            pattern.waits.observe(waits, seconds, was_counted_on=advice.counts_on_waits)
         if pattern is not None:
             self.last = self._patterns[log.signature] = pattern
             if len(self._patterns) > _MOST_PATTERNS:

@@ -13,6 +13,7 @@ from recomputed._plan.planner import Planner
 from recomputed._plan.side_stream import SideStreamTrial
 from recomputed._plan.trace import Link, Plan
 from recomputed._plan.tracing import make_trace, was_cached
+from recomputed._plan.waits import Waits
 
 #: The first step's times include warm-up, so an op's cost is the least of a few.
 TIMED_STEPS = 3
@@ -60,6 +61,9 @@ class Pattern:
             if 2 * sum(info.is_timed for info in infos) > sum(info.maker == info.index for info in infos):
                 self.timed_steps = like.timed_steps
         self.side_stream = SideStreamTrial()
+        self.waits = Waits()
+        #: The ticks of the waits, a planner that counts on them, and its latest plan with the limit for that.
+        self._waiting: tuple[list[int], Planner, int, Plan] | None = None
         self._link_trust = 1.0
         self._late_scales: list[float] = []
         self._planner: Planner | None = None
@@ -103,6 +107,24 @@ class Pattern:
             self._plans[limit_bytes] = planner.plan(limit_bytes)
             self._planner = planner
         return self._plans[limit_bytes]
+
+    def plan_around_waits(self, limit_bytes: int, usual: Plan) -> Plan | None:
+        """`None` unless it is faster than `usual`, which `plan` has just given for that limit."""
+        if self._planner is None or not self.waits.may_save(usual.extra_seconds):
+            return None
+        ticks, known, self._waiting = sorted(self.waits.idle_seconds), self._waiting, None
+        if known is None or known[0] != ticks:
+            known = (
+                ticks,
+                Planner(self.waits.moved_forward(self._planner.trace), self._planner.link),
+                -1,
+                usual,
+            )
+        _, planner, planned_bytes, plan = known
+        plan = plan if planned_bytes == limit_bytes else planner.plan(limit_bytes)
+        self._waiting = ticks, planner, limit_bytes, plan
+        is_faster = self.waits.exposed_seconds(plan, planner.trace) < usual.extra_seconds
+        return plan if is_faster and plan.peak_bytes <= limit_bytes else None
 
     def take_times(self, infos: list[ValueInfo], with_launch: Callable[[float], float]) -> None:
         by_key = {info.key: info for info in self.infos}
@@ -159,7 +181,7 @@ class Pattern:
         self._use(None)
 
     def _use(self, planner: Planner | None) -> None:
-        self._planner, self._cautious, self._plans = planner, None, {}
+        self._planner, self._cautious, self._waiting, self._plans = planner, None, None, {}
 
 
 def _differ(one: float, other: float) -> bool:

@@ -56,8 +56,8 @@ class Report:
         limit_bytes: The room for activations at the start of the step.
         peak_activation_bytes: The most that the scheduler held at once.
         predicted_peak_bytes: What the plan expected that to be, or `None` for a step without a plan.
-        peak_total_bytes: The process's peak on the compute device, and with `manage` that of the optimizer's
-            step too. The next five add up to it.
+        peak_total_bytes: The process's peak on the compute device. Once the optimizer has stepped, that of
+            the whole loop: its step, and all micro-batches since its last. The next five add up to it.
         weight_bytes: Parameters and buffers.
         gradient_bytes: The gradients of the parameters.
         optimizer_bytes: The state of the optimizers that step those parameters.
@@ -73,7 +73,7 @@ class Report:
         replays_on_demand: Replays that backward waited for.
         reloads_ahead: Reloads that were started before backward asked.
         reloads_on_demand: Reloads that were started when it asked.
-        disk_written_bytes: Written to the disk. With `manage`, by the optimizer's step too.
+        disk_written_bytes: Written to the disk. Once the optimizer has stepped, by the whole loop.
         pinned_bytes: Pinned host memory in use for this scheduler.
         link_bytes_per_second: The speed of the link to the tiers, or 0 without one.
         floor_bytes: A lower bound on any budget that this step could run under.

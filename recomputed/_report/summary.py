@@ -15,7 +15,7 @@ from recomputed._step.step import Step
 def summarize(step: Step) -> Report:
     log, stats, store, limit = step.log, step.stats, step.runtime.store, step.runtime.limit
     infos = log.infos()
-    saved = [info for info in infos if info.saved_from is not None]
+    saved = [info for info in infos if info.saved_from is not None and not info.is_rebuilt]
     predicted_bytes = step.advice.predicted_peak_bytes
     failed = step.transfers.failed_offloads
     totals: collections.Counter[Action | None] = collections.Counter()
@@ -33,12 +33,9 @@ def summarize(step: Step) -> Report:
     floor = find_floor(infos, has_tier=bool(store.capacity_bytes)) if log.is_whole else None
     circumstances = Circumstances(log, limit, store, step.transfers, stats.logit_bytes)
     cause, remedy = describe_floor(floor, infos, circumstances) if floor else ("", "")
-    peak_total_bytes = step.peaks.step_bytes if step.peaks else 0
-    written_bytes, pinned_bytes = store.disk_bytes_written - step.disk_bytes_before, store.pinned_bytes
-    homed, state = StateBytes(), step.runtime.state
-    if state is not None:
-        homed = state.homed_bytes
-        written_bytes += state.sent_bytes * (not store.device.is_accelerator)
+    peak_total_bytes = step.peaks.reported_bytes if step.peaks else 0
+    before = step.written_before_loop if step.peaks and step.peaks.has_updated else step.written_before
+    homed = StateBytes() if step.runtime.state is None else step.runtime.state.homed_bytes
     split = limit.census.split(peak_total_bytes, log.peak_bytes, homed)
     spans = [Span(kind, begin - stats.started_at, end - stats.started_at) for kind, begin, end in stats.spans]
     spans += [Span("replay", begin, end) for begin, end in log.replay_spans]
@@ -61,8 +58,8 @@ def summarize(step: Step) -> Report:
         replays_on_demand=log.replays[False],
         reloads_ahead=log.reloads[True],
         reloads_on_demand=log.reloads[False],
-        disk_written_bytes=written_bytes,
-        pinned_bytes=pinned_bytes,
+        disk_written_bytes=max(step.runtime.written_bytes - before, 0),
+        pinned_bytes=store.pinned_bytes,
         link_bytes_per_second=store.bytes_per_second if store.capacity_bytes else 0.0,
         floor_bytes=floor.nbytes if floor else 0,
         floor_cause=cause,

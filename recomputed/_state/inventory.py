@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 
 from offload.homes import Home, Place
 from recomputed import _compat
+from recomputed._budget import optimizers
 from recomputed._budget.census import parts_of
 from recomputed._native.uses import hollow
 from recomputed._plan.share import StateBytes
-from recomputed._state import aliases, optimizers
+from recomputed._state import aliases
 
 #: A smaller storage is not worth a system call.
 LEAST_BYTES = 64 << 10

@@ -25,11 +25,12 @@ from torch.optim import Optimizer
 from offload import Device, OffloadError
 from offload.homes import Homes, Place
 from recomputed import _compat
+from recomputed._budget import optimizers
 from recomputed._budget.limit import Limit
 from recomputed._errors import warn_at_caller
 from recomputed._native import uses
 from recomputed._plan.share import StateBytes
-from recomputed._state import loading, optimizers, partial_gradients, shortage, signals
+from recomputed._state import loading, partial_gradients, shortage, signals
 from recomputed._state.inventory import Inventory, Kind, Managed, bytes_of
 from recomputed._state.listener import Listener
 from recomputed._state.order import Order
@@ -69,7 +70,7 @@ class Manager:
         self._kind_of_block: object = None
         #: What the rest of the process leaves of `total` between steps, and what a block needs of that.
         self._room_bytes = self._block_bytes = 0
-        self._fetched_before = self._sent_before = 0
+        self._fetched_before = 0
         self._homed = StateBytes()
         self._has_warned = self._is_stepping = self._has_had_backward = False
         #: By `id`, the optimizers that have stepped since everything was last looked at.
@@ -85,10 +86,6 @@ class Manager:
     def homed_bytes(self) -> StateBytes:
         """The most of each kind that has lived in the tier."""
         return StateBytes(*map(max, self._homed, self._inventory.sizes(homed=True)))
-
-    @property
-    def sent_bytes(self) -> int:
-        return self.homes.sent_bytes - self._sent_before
 
     # Loading and saving
 
@@ -144,7 +141,7 @@ class Manager:
             self.sharing.begin_block(has_update=bool(self.listener.deferred.tasks))
             self._kind_of_block = self._inventory.sizes().gradients > 0, bool(self.listener.deferred.tasks)
             self._homed, self._has_had_backward = StateBytes(), False
-            self._fetched_before, self._sent_before = self.homes.fetched_bytes, self.homes.sent_bytes
+            self._fetched_before = self.homes.fetched_bytes
             self._enter(Phase.IN_BLOCK)
 
     def end_block(self) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from offload.errors import is_out_of_memory
 from recomputed import _compat
+from recomputed._compat import groups
 from recomputed._compat.patches import Patch
 from recomputed._memory.packed import Followed, Packed
 from recomputed._memory.policies import POLICIES
@@ -23,6 +25,7 @@ from recomputed._step import pressure
 from recomputed._step.retrying import BLOCK_KEY, retry_unrecorded_ops
 from recomputed._step.step import Step
 from recomputed._step.steps import Steps
+from recomputed._step.tasks import current_owner, in_block
 
 # Scalars and index lists on the host are normal beside an accelerator.
 _NOTABLE_BYTES = 1 << 20
@@ -36,10 +39,18 @@ class Block:
         self.is_open = True
         #: Whether its end awaits the prefetch hooks, rather than block on them.
         self.is_async = False
+        self.is_pipeline = False
         #: Begun at the first tensor that is large or needs a gradient. The latter names the compute device.
         self.step: Step | None = None
         #: Where the engine finds it.
         self.slot = build.load().Slot()
+        #: The task or thread that has opened it. Others may be at work in it too.
+        self.owner = current_owner()
+        #: What `in_block` holds in those, and what it held before.
+        self.token, self.outer_token = weakref.ref(self), in_block.get()
+        self.threads = {threading.get_ident()}
+        #: The recorder follows one thread at a time. Each holds this for an op, a Function or a region.
+        self.turn = threading.RLock()
         #: The outermost custom Function that is being recorded.
         self.function: FunctionCall | None = None
         self._is_unrecorded = False
@@ -51,7 +62,6 @@ class Block:
         self._patches = contextlib.ExitStack()
         #: Called for each value that the step holds, and has no recipe for.
         self.on_stuck: Callable[[Block, Step, Any], None] | None = None
-        self._thread = threading.get_ident()
         self._has_backed_off: bool | None = None
 
     def step_for(self, tensor: torch.Tensor) -> Step | None:
@@ -106,9 +116,18 @@ class Block:
 
     def _make_room(self, nbytes: int, cap_bytes: int, is_own_work: bool) -> None:
         """Another thread's allocation, such as a data loader's, is not this step's to refuse."""
-        is_ours = threading.get_ident() == self._thread or _compat.get_inherited(BLOCK_KEY) is self
+        is_ours = threading.get_ident() in self.threads or _compat.get_inherited(BLOCK_KEY) is self
         if is_ours and self.is_open and self.step is not None and self.step.is_usable:
             pressure.make_room(self.step.runtime, nbytes, cap_bytes, is_own_work=is_own_work)
+
+    def involves_other_ranks(self) -> bool:
+        """As far as this step and the earlier ones show."""
+        return self.is_pipeline or any(
+            step.runtime.has_run_collective
+            or step.native.has_run_collective
+            or any(map(groups.spans_ranks, list(step.runtime.limit.census.models.values())))
+            for step in self._begun
+        )
 
     def note_out_of_memory(self) -> None:
         """An op that could not be tried again has run out of memory."""
@@ -163,6 +182,16 @@ class Block:
     def until_end(self, patch: Patch) -> None:
         self._patches.enter_context(patch.applied())
 
+    def note_dtensors(self, tensors: list[torch.Tensor]) -> None:
+        """An op on these is about to become ops on their shards."""
+        for tensor in tensors:
+            if (shard := _compat.shard_of(tensor)) is tensor or not _compat.is_ordinary(shard):
+                continue
+            if self.slot.is_guess and tensor.requires_grad and torch.is_grad_enabled():
+                self.step_for(shard)
+            if self.step is not None and isinstance(tensor, torch.nn.Parameter):
+                self.step.native.track_shard(shard, tensor)
+
     def pack(self, tensor: torch.Tensor) -> Packed:
         step = self.step
         if (step is None or tensor.device != step.torch_device) and type(tensor) in _PLAIN_TYPES:
@@ -170,8 +199,9 @@ class Block:
         return Followed(tensor) if step is None else step.pack(tensor)
 
     def end(self, error: BaseException | None) -> None:
-        self.is_open = False
-        with self._cleanup, self._patches:
+        with self.turn, self._cleanup, self._patches:
+            self.is_open = self.slot.is_open = False
+            self.owner = None
             if self.step is not None:
                 self._cleanup.callback(self.step.runtime.peaks.end_block, has_failed=error is not None)
             if error is None:

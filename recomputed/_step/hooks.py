@@ -1,12 +1,14 @@
 """Puts the recorder and the saved-tensor hooks on a thread, and routes each call to the block it is for.
 
 torch keeps both per thread. The tasks of an asyncio loop share one, and enter and leave in any order. So a
-thread has one set of hooks, however many blocks are open on it, and each block belongs to one task.
+thread has one set of hooks, however many blocks are open on it, and a context variable says which is running.
+A block's child tasks inherit that. So do the threads that they hand work to, which get hooks for that long.
 """
 
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -25,12 +27,13 @@ from recomputed._native import build
 from recomputed._record.announcements import announced, announcing_saves, take_announcement
 from recomputed._record.ops import Op, describe
 from recomputed._record.traits import tensors_in
-from recomputed._step import exclusions
+from recomputed._step import exclusions, windows
 from recomputed._step.block import Block
 from recomputed._step.cross_entropy import can_be_chunked, chunked_cross_entropy
 from recomputed._step.functions import RunningFunction
 from recomputed._step.identity import Constant, FunctionInput
 from recomputed._step.retrying import BLOCK_KEY
+from recomputed._step.tasks import current_task, in_block
 
 
 class ThreadHooks(_compat.DispatchMode):
@@ -40,21 +43,26 @@ class ThreadHooks(_compat.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        #: By the task that opened each, or `None` outside any loop.
-        self.blocks: dict[object, Block] = {}
+        self.blocks: list[Block] = []
+        #: One that was opened outside any loop. It has all that runs on this thread.
+        self.whole: Block | None = None
         self._outer_hooks = _compat.saved_tensor_hooks()
         self._extension = build.load()
-        self._router = self._extension.Router(self, announced)
+        self._router = self._extension.Router(self, announced, in_block)
         self._resent: Op | None = None
 
-    def set_blocks(self, blocks: dict[object, Block]) -> None:
-        self.blocks = blocks
-        self._router.send_all_to(blocks[None].slot if None in blocks else None)
+    def set_blocks(self, blocks: list[Block], whole: Block | None) -> None:
+        self.blocks, self.whole = blocks, whole if whole in blocks else None
+        self._router.route(self.whole and self.whole.slot, [(block.token, block.slot) for block in blocks])
 
     def current_block(self) -> Block | None:
-        blocks = self.blocks
-        task = _current_task()
-        return blocks.get(task) or blocks.get(None) or (None if task else _compat.get_inherited(BLOCK_KEY))
+        if self.whole is not None:
+            return self.whole
+        token = in_block.get()
+        for block in self.blocks:
+            if block.token is token and block.is_open:
+                return block
+        return _compat.get_inherited(BLOCK_KEY)  # type: ignore[no-any-return]
 
     @_compat.never_compiled
     def current_slot(self) -> object:
@@ -63,7 +71,7 @@ class ThreadHooks(_compat.DispatchMode):
 
     @_compat.never_compiled
     def begin_step(self, tensor: torch.Tensor) -> None:
-        block = self.blocks.get(None) or self.current_block()
+        block = self.current_block()
         if block is not None and _compat.is_ordinary(tensor):
             if tensor.requires_grad:
                 block.step_for(tensor)
@@ -79,10 +87,14 @@ class ThreadHooks(_compat.DispatchMode):
         if types and isinstance(func, _compat.OpOverload) and any(map(_dispatches, types)):
             # The subclass turns this into ops on ordinary tensors, and those come back here.
             # Fake tensors, with which DTensor works out shapes, leave that to a mode beneath this one.
-            return func(*args, **kwargs) if _compat.is_tracing() else NotImplemented
+            if _compat.is_tracing():
+                return func(*args, **kwargs)
+            if _compat.dtensor_class() in types and (block := self.current_block()) is not None:
+                block.note_dtensors(tensors_in(args))
+            return NotImplemented
         if op.names and not op.wraps_memory and op is not self._resent and self._extension.intercept(op):
             return self._resend(op, args, kwargs)
-        block = self.blocks.get(None) or self.current_block()
+        block = self.current_block()
         if block is not None and op.wraps_memory:
             if _compat.forward_ad_enabled() and not args[0].untyped_storage().resizable():
                 borrow(args[0].untyped_storage())
@@ -104,7 +116,7 @@ class ThreadHooks(_compat.DispatchMode):
 
     @_compat.never_compiled
     def pack_in_python(self, tensor: torch.Tensor) -> Packed:
-        block = self.blocks.get(None) or self.current_block()
+        block = self.current_block()
         if block is None:
             if self._outer_hooks is not None:
                 return Hooked(tensor, self._outer_hooks)
@@ -181,24 +193,21 @@ def _dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _current_task() -> object:
-    loop = asyncio.events._get_running_loop()
-    return None if loop is None else asyncio.current_task(loop)
-
-
 def current_block() -> Block | None:
     hooks = _local.hooks
     return _compat.get_inherited(BLOCK_KEY) if hooks is None else hooks.current_block()
 
 
+def is_on_whole_thread(block: Block) -> bool:
+    """Or on one of autograd's, for its backward."""
+    return _local.hooks is None or _local.hooks.whole is block
+
+
 def open_block(block: Block) -> None:
-    hooks = _local.hooks
-    if hooks is None:
-        hooks = _local.hooks = ThreadHooks()
-        for patch in _PATCHES:
-            patch.acquire(hooks)
-        hooks.install()
-    hooks.set_blocks({**hooks.blocks, _current_task(): block})
+    _attach(block, is_whole=current_task() is None)
+    in_block.set(block.token)
+    for patch in _sharding_patches() if _compat.fsdp_base_class() else ():
+        block.until_end(patch)
     for module in exclusions.modules:
         block.until_end(
             patches.around_module_call(module, functools.partial(_around_excluded, type(module).__name__))
@@ -206,18 +215,57 @@ def open_block(block: Block) -> None:
 
 
 def close_block(block: Block) -> None:
+    _detach(block)
+    if in_block.get() is block.token:
+        in_block.set(block.outer_token)
+    # Ctrl-C at the end of a backward can leave it there, and the next block would pass for a nested one.
+    if _compat.get_inherited(BLOCK_KEY) is block:
+        _compat.set_inherited(BLOCK_KEY, None)
+
+
+def _attach(block: Block, *, is_whole: bool) -> None:
+    hooks = _local.hooks
+    if hooks is None:
+        hooks = _local.hooks = ThreadHooks()
+        for patch in _PATCHES:
+            patch.acquire(hooks)
+        hooks.install()
+    hooks.set_blocks([*hooks.blocks, block], block if is_whole else hooks.whole)
+
+
+def _detach(block: Block) -> None:
     hooks = _local.hooks
     if hooks is not None:
-        hooks.set_blocks({owner: other for owner, other in hooks.blocks.items() if other is not block})
+        hooks.set_blocks([other for other in hooks.blocks if other is not block], hooks.whole)
         if not hooks.blocks:
             hooks.remove()
             for patch in _PATCHES:
                 patch.release(hooks)
             announced.tensors.clear()
             _local.hooks = None
-    # Ctrl-C at the end of a backward can leave it there, and the next block would pass for a nested one.
-    if _compat.get_inherited(BLOCK_KEY) is block:
-        _compat.set_inherited(BLOCK_KEY, None)
+
+
+@_compat.never_compiled
+def _around_submit(submit: Callable[..., Any], pool: object, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`asyncio.to_thread` and `run_in_executor` come through here, whatever the loop."""
+    block = recorded_block() if asyncio.events._get_running_loop() else None
+    # Code that has the turn could be waiting for this work.
+    if block is None or block.turn._is_owned():  # type: ignore[attr-defined]
+        return submit(pool, work, *args, **kwargs)
+    block.slot.take_turns_by(block.turn)
+    return submit(pool, _run_in_block, block, work, *args, **kwargs)
+
+
+def _run_in_block(block: Block, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = in_block.set(block.token)
+    try:
+        block.threads.add(threading.get_ident())
+        _attach(block, is_whole=False)
+        return work(*args, **kwargs)
+    finally:
+        _detach(block)
+        block.threads.discard(threading.get_ident())
+        in_block.reset(outer)
 
 
 @contextlib.contextmanager
@@ -255,11 +303,14 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
         contextlib.nullcontext() if step is None else step.runtime.in_backward(args[0]),
     ):
         try:
-            return run_engine(*args, **kwargs)
+            result = run_engine(*args, **kwargs)
         except RuntimeError as error:
             if block is not None and is_out_of_memory(error):
                 block.note_out_of_memory()
             raise
+    if step is not None and _compat.backward_id() == -1:
+        step.runtime.service.resume()
+    return result
 
 
 @_compat.never_compiled
@@ -268,7 +319,7 @@ def recorded_block() -> Block | None:
     hooks = _local.hooks
     if hooks is None or hooks not in _compat.dispatch_modes() or _compat.is_tracing():
         return None
-    return hooks.blocks.get(None) or hooks.current_block()
+    return hooks.current_block()
 
 
 @_compat.not_compiled_itself
@@ -279,14 +330,15 @@ def _around_forward(
     if block is None:
         return forward(*args, **kwargs)
     running = RunningFunction(block, function, forward, args, kwargs)
-    try:
-        # After a graph break, Dynamo would compile this call, and not a second one.
-        running.enter(is_recorded=is_recorded and not _compat.dynamo_callback())
-        result = forward(*args, **kwargs)
-        running.leave(result)
-        return result
-    finally:
-        running.close()
+    with block.turn:
+        try:
+            # After a graph break, Dynamo would compile this call, and not a second one.
+            running.enter(is_recorded=is_recorded and not _compat.dynamo_callback())
+            result = forward(*args, **kwargs)
+            running.leave(result)
+            return result
+        finally:
+            running.close()
 
 
 @_compat.not_compiled_itself
@@ -294,7 +346,7 @@ def _around_excluded(name: str, call: Callable[..., Any], /, *args: Any, **kwarg
     block = recorded_block()
     if block is None:
         return call(*args, **kwargs)
-    with contextlib.ExitStack() as undo:
+    with block.turn, contextlib.ExitStack() as undo:
         block.enter_excluded(name, (args, kwargs), undo)
         return call(*args, **kwargs)
 
@@ -314,7 +366,23 @@ def _around_cross_entropy(whole: Callable[..., torch.Tensor], /, *args: Any, **k
     return whole(*args, **kwargs)
 
 
+@_compat.never_compiled
+def _around_sharding(around: Callable[..., Any], call: Callable[..., Any], /, *args: Any) -> Any:
+    block, hooks = recorded_block(), _local.hooks
+    if block is None or hooks is None:
+        return call(*args)
+    with block.turn, hooks.paused(keeps_packing=True):
+        return around(block, call, *args)
+
+
+@functools.cache
+def _sharding_patches() -> list[patches.Patch]:
+    arounds = windows.around_gathering, windows.around_freeing
+    return patches.around_sharded_forward(*(functools.partial(_around_sharding, each) for each in arounds))
+
+
 _PATCHES = (
+    patches.around_function(concurrent.futures.ThreadPoolExecutor, "submit", _around_submit),
     patches.around_backward(_around_backward),
     patches.around_forward(_around_forward),
     patches.around_cross_entropy(_around_cross_entropy),
@@ -325,7 +393,7 @@ _PATCHES = (
 def _leave_blocks_in_child() -> None:
     if _local.hooks is not None:
         # The fork may have come from inside an op, so the hooks stay, and pass everything through.
-        _local.hooks.set_blocks({})
+        _local.hooks.set_blocks([], None)
         _compat.set_inherited(BLOCK_KEY, None)
 
 

@@ -58,7 +58,7 @@ class Host:
         self.limit.census.add_weight(weight)
         if id(weight) not in self._gathered and _compat.may_gather_parameters():
             self._gathered.update((id(each), each) for each in _compat.gathered_parameters())
-        storage = _compat.storage_of(weight)
+        storage = _compat.storage_of(_compat.shard_of(weight))
         return id(weight) in self._gathered, storage is not None and has_other_owner(storage)
 
     @_compat.never_compiled
@@ -102,7 +102,7 @@ class Host:
         return self._runtime.stats.timing("replay")
 
     @_compat.never_compiled
-    def tell(self, events: list[tuple[Any, int, bool]]) -> None:
+    def tell(self, events: list[tuple[Any, int, bool, str]]) -> None:
         """The lock is free, so the user's code may run."""
         self._runtime.warn_if_tiers_fell_short()
         for event in events:
@@ -142,6 +142,7 @@ class Host:
     graph_is_gone = staticmethod(failures.graph_is_gone)
     step_has_failed = staticmethod(failures.step_has_failed)
     weight_was_written = staticmethod(failures.weight_was_written)
+    weight_is_sharded = staticmethod(failures.weight_is_sharded)
     input_was_written = staticmethod(failures.input_was_written)
     source_was_written = staticmethod(failures.source_was_written)
     written_during_prefetch = staticmethod(failures.written_during_prefetch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from offload import service
 from recomputed._memory.stats import PrefetchEvent
+from recomputed._step.tasks import in_block
 
 Hook = Callable[[PrefetchEvent], object]
 
@@ -55,6 +57,11 @@ class Listeners:
     def fail(self, error: BaseException) -> None:
         self.failures.append(error)
 
+    def withdraw(self, error: BaseException | None) -> None:
+        """It has reached the program by another way."""
+        with contextlib.suppress(ValueError):
+            self.failures.remove(error)  # type: ignore[arg-type]
+
     def raise_failure(self) -> None:
         if self.failures:
             first = self.failures.popleft()
@@ -85,6 +92,7 @@ class Listeners:
 
 
 async def _reporting(awaitable: Awaitable[object], failures: collections.deque[BaseException]) -> None:
+    in_block.set(None)
     try:
         await awaitable
     except Exception as error:

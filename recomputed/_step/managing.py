@@ -9,7 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from recomputed import _compat
-from recomputed._state import exports, optimizers, relocation
+from recomputed._budget import optimizers
+from recomputed._state import exports, relocation
 from recomputed._state.hooks import Hooks
 from recomputed._state.inventory import Managed
 from recomputed._step import bypass

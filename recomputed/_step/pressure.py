@@ -127,7 +127,7 @@ def explain(runtime: Runtime, error: BaseException, *, has_backed_off: bool) -> 
     limit = runtime.limit
     assert limit.monitor is not None
     total_bytes = limit.monitor.total_bytes
-    advised = advise_total(limit, total_bytes, floor_bytes=0)
+    advised, about_state = advise_total(limit, total_bytes, floor_bytes=0)
     story = (
         "and could not be tried again. The next step keeps fewer activations, so run the step again"
         if has_backed_off
@@ -136,7 +136,7 @@ def explain(runtime: Runtime, error: BaseException, *, has_backed_off: bool) -> 
     sentences = (
         f"{out_of_memory(runtime.device)} An op did not fit under total={format_bytes(total_bytes)},",
         f"{story}. Raise total to {format_bytes(advised)} if the device has that much, or shrink the batch.",
-        limit.monitor.movable.advice(),
+        about_state,
         f"({error})",
     )
     return BudgetError(" ".join(filter(None, sentences)), advised)

@@ -39,6 +39,7 @@ from recomputed._state.inventory import Managed
 from recomputed._state.manager import Manager
 from recomputed._step.host import Host
 from recomputed._step.listeners import Listeners
+from recomputed._step.service import Service
 
 # Pinned memory cannot be swapped out, and data loaders need RAM too.
 _DEFAULT_HOST = "50%"
@@ -64,6 +65,7 @@ class Runtime:
         keys = [key_set.raw_repr() for key_set in (_compat.ODD_KEYS, *_compat.UNOBSERVED_KEYS)]
         #: See `_native/engine/engine.h`.
         self.engine: Any = extension.Engine(Host(self), limits, keys)
+        self.service = Service(self.engine, listeners, has_worker=not device.is_accelerator)
         self.current_step: Callable[[], Any] = lambda: None
         self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
         # Its blocks are freed while the program's stream may still be reading them.
@@ -73,6 +75,7 @@ class Runtime:
         self.has_succeeded = False
         #: The tick and the bytes in use, when the latest step last closed the gaps in the device's memory.
         self.compacted_at: tuple[int, int] | None = None
+        self.has_run_collective = False
         self.has_compacted = self._has_warned_of_tiers = self.has_warned_of_thrashing = False
         #: A pattern's, and the engine's copy of them.
         self._expectations: tuple[object, object] = None, None
@@ -83,6 +86,14 @@ class Runtime:
     def peaks(self) -> PeakWatch:
         self._peaks = self._peaks or PeakWatch(self.device, self.limit.census)
         return self._peaks
+
+    @property
+    def written_bytes(self) -> int:
+        """To the disk, so far. A CPU's state has a file of its own."""
+        has_own_file = self.state is not None and not self.device.is_accelerator
+        return self.store.disk_bytes_written + (
+            self.state.homes.sent_bytes if self.state and has_own_file else 0
+        )
 
     def circumstances(self) -> Circumstances:
         return Circumstances(self.log, self.limit, self.store, self.transfers, self.stats.logit_bytes)
@@ -110,6 +121,7 @@ class Runtime:
         """Return the engine's side of `step`."""
         self.engine.activity += 1
         self.recover()
+        self.service.end_step()
         return self.engine.run(self._begin_step, step, has_policy)
 
     def _begin_step(self, step: object, has_policy: bool) -> Any:
@@ -204,6 +216,7 @@ class Runtime:
 
     def close(self) -> None:
         self.engine.activity += 1
+        self.service.close()
         self.stop_managing()
         if self._peaks is not None:
             self._peaks.close()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,10 +15,12 @@ from recomputed import _compat
 from recomputed._budget.modules import ModuleNames
 from recomputed._budget.peak import PeakWatch
 from recomputed._graph.log import Log
-from recomputed._memory.packed import Followed, Kept, is_borrowed
+from recomputed._memory.packed import Distributed, Followed, Kept, is_borrowed
 from recomputed._memory.policies import POLICIES, Policy, SavedActivation, ask
+from recomputed._native import build
 from recomputed._record.ops import Op
 from recomputed._record.traits import is_parameter
+from recomputed._step.jobs import Job
 from recomputed._step.runtime import Runtime
 from recomputed._step.slowdown import warn_if_thrashing
 
@@ -37,18 +40,28 @@ def keep(tensor: torch.Tensor) -> Kept:
     return Followed(tensor, views_a_weight=is_parameter(tensor) and _compat.base_or_self(tensor).is_leaf)
 
 
+def _is_distributed_activation(tensor: torch.Tensor) -> bool:
+    return _compat.is_distributed_type(type(tensor)) and not is_parameter(tensor) and not vars(tensor)
+
+
 class Step:
-    def __init__(self, runtime: Runtime, policy: Policy | None) -> None:
+    def __init__(self, runtime: Runtime, policy: Policy | None, previous: Step | None) -> None:
+        written_bytes = runtime.written_bytes
         self.runtime, self.policy, self.engine = runtime, policy, runtime.engine
         self.torch_device = runtime.device.torch_device
         #: The engine's side of it (`_native/engine/step.h`).
         self.native: Any = runtime.begin_step(self, has_policy=policy is not None)
         self.log: Log = runtime.log
         self.stats, self.transfers, self.advice = runtime.stats, runtime.transfers, runtime.advice
-        self.disk_bytes_before = runtime.store.disk_bytes_written
+        #: What had been written when it began, and when the first step since the optimizer's last did.
+        self.written_before = self.written_before_loop = written_bytes
+        if previous is not None and previous.peaks is not None and not previous.peaks.has_updated:
+            self.written_before_loop = previous.written_before_loop
         self.current_module = ModuleNames(runtime.limit.census).current
         #: Set by its block.
         self.peaks: PeakWatch | None = None
+        #: What the program has put in the queue, for as long as any of its tensors is saved.
+        self.submitted: list[Job] = []
         self._has_side_stream: bool = self.engine.has_side_stream
         #: Times its backward, while it is open whether the side stream pays.
         self._stopwatch: Stopwatch | None = None
@@ -80,6 +93,10 @@ class Step:
         self, tensor: torch.Tensor, policy: CheckpointPolicy | None = None, position: int = -1
     ) -> Saved | Kept:
         """`position` is its place among the tensors that the innermost open region saves."""
+        if type(tensor) is not torch.Tensor and _is_distributed_activation(tensor):
+            # A region's replay would save the wrapper, so only recorded ops can rebuild what is inside.
+            pack = functools.partial(self.pack, policy=policy)
+            return Distributed(tensor, build.load().witness(tensor), pack)  # type: ignore[return-value]
         number = 0 if policy is None else POLICIES.index(policy)
         saved = None if is_borrowed(tensor) else self.native.pack(tensor, number, position)
         return keep(tensor) if saved is None else saved
@@ -134,12 +151,17 @@ class Step:
                 runtime.has_warned_of_thrashing = self.engine.inspect(warn_if_thrashing, self)
         self._tidy_up()
 
-    def restore(self, find_absent: Callable[[], list[object]]) -> list[object]:
+    def note_submitted(self, job: Job) -> None:
+        if len(self.submitted).bit_count() == 1:
+            self.submitted = [each for each in self.submitted if any(v.is_saved for v in each.values)]
+        self.submitted.append(job)
+
+    def restore(self, values: list[Any]) -> list[object]:
         """Bring back those of the engine's values that there is room for. Returns all that were absent."""
         if not self.is_valid:
             return []
         self.native.end_forward()
-        absent = find_absent()
+        absent = [value for value in values if value.is_absent]
         self.native.restore(absent)
         return absent
 
@@ -153,6 +175,7 @@ class Step:
         self.native.end_block()
         self._finish_checks()
         self._tidy_up()
+        self.runtime.service.end_step()
 
     def _finish_checks(self) -> None:
         try:
@@ -173,6 +196,7 @@ class Step:
     def abandon(self) -> None:
         self.runtime.has_succeeded = False
         self.native.abandon()
+        self.runtime.service.end_step()
 
     def pass_on(self) -> None:
         """Teach the steps to come. Call it when the next begins, as backward may follow the block."""
@@ -184,4 +208,5 @@ class Step:
             and log.replayed_ops
         ):
             pattern.side_stream.add(self._has_side_stream, self._stopwatch, self.native.scale)
+        self.runtime.has_run_collective |= self.native.has_run_collective
         self.runtime.learner.learn(self.advice, log, self.native.scale, self.stats.seconds("stall"))

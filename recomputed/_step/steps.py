@@ -34,6 +34,8 @@ class Steps:
         #: A live view.
         self.runtimes = self._runtimes.values()
         self.before_step: Callable[[Runtime], None] = lambda runtime: None
+        #: Whether a step that does not fit runs on to its end. See `_native/engine/ledger.h`.
+        self.is_rehearsal = False
         self._ends_on_host = False
         self._managing: Managing | None = None
 
@@ -65,6 +67,8 @@ class Steps:
         if runtime is None or runtime.engine.is_inherited:
             capped = device if budget.total is None else with_pool(device)
             runtime = self._runtimes[key] = Runtime(capped, budget, self.listeners, self._side_stream)
+            if self.is_rehearsal:
+                runtime.engine.rehearse()
         return runtime
 
     def begin(self, torch_device: torch.device) -> Step | None:
@@ -85,7 +89,7 @@ class Steps:
             previous.pass_on()
         runtime.recover()
         self.before_step(runtime)
-        self.last = self._latest[key] = Step(runtime, self._policy)
+        self.last = self._latest[key] = Step(runtime, self._policy, previous)
         return self.last
 
     def close(self) -> None:

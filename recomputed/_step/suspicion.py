@@ -73,7 +73,7 @@ class Suspicion:
             self._hear_of_memory(way, subject, steps)
 
     def _hear_of_memory(self, way: Way, subject: Any, steps: list[Step]) -> None:
-        storage = _compat.memory_of(subject)
+        storage = _compat.memory_of(_compat.shard_of(subject))
         if storage is None:
             return
         steps = [step for step in steps if step.torch_device == storage.device]

@@ -19,6 +19,7 @@ _FIGURES = (
     "recomputed_bytes",
     "offloaded_bytes",
     "peak_activation_bytes",
+    "peak_total_bytes",
     "disk_written_bytes",
     "stall_seconds",
     "replay_seconds",

@@ -146,4 +146,5 @@ class _Stage:
 def _set_scope(name: str | None, policy: CheckpointPolicy | None = None) -> None:
     block = current_block()
     assert block is not None
+    block.is_pipeline = True
     block.set_scope(name, policy)

@@ -94,7 +94,10 @@ def train_with_one_tight_rank(build, share=0.5, gathered_bytes=0, **limits):
     limit_bytes = int(roomy.report().peak_activation_bytes * (share, 2)[dist.get_rank()])
     scheduler = scheduler_with(limit_bytes, **limits)
     plain = functools.partial(train, build, contextlib.nullcontext())
-    assert_identical(*run_both(plain, lambda: train(build, scheduler), limit_bytes + gathered_bytes))
+    # Gloo's thread may be the one that frees DDP's bucket, and the profiler then does not hear of it.
+    bucket_bytes = sum(weight.nbytes for weight in Net().parameters())
+    scheduled = functools.partial(train, build, scheduler)
+    assert_identical(*run_both(plain, scheduled, limit_bytes + gathered_bytes, ignored_bytes=bucket_bytes))
     report = scheduler.report()
     assert (report.recomputed_bytes + report.offloaded_bytes > 0) == (dist.get_rank() == 0)
 
@@ -212,7 +215,7 @@ def check_collectives(block, regions):
     scheduler = (recomputing, scheduler_with)[dist.get_rank()]()
     expected = train(lambda: Net(block=block), contextlib.nullcontext())
     assert_identical(train(lambda: Net(regions, block=block), scheduler), expected)
-    assert (scheduler.report().recomputed_bytes > 0) == (dist.get_rank() == 0)
+    assert (scheduler.report().recomputed_bytes > 0) == (dist.get_rank() == 0 or regions is not None)
 
 
 @pytest.mark.parametrize("regions", [None, "inside"])

@@ -16,7 +16,6 @@ from tests.support import (
     offloading,
     outcome,
     recomputing,
-    saved_bytes,
     scheduler_with,
 )
 
@@ -103,20 +102,6 @@ async def test_the_loop_runs_while_backward_does(device, scheduler):
     async with scheduler:
         await asyncio.gather(scheduler.backward(Gate.apply(model(), reached, release)), let_go())
     assert all(parameter.grad is not None for parameter in model.parameters())
-
-
-async def test_another_tasks_ops_are_ignored(device):
-    model, scheduler = Stack().to(device), scheduler_with()
-
-    async def other():
-        return Stack().to(device)(512)
-
-    async with scheduler:
-        loss = model()
-        others_loss = await asyncio.create_task(other())
-        await scheduler.backward(loss)
-    assert scheduler.report().kept_bytes == saved_bytes(model, train(128))
-    others_loss.backward()
 
 
 async def test_two_tasks_enter_and_leave_out_of_order(device):

@@ -1,8 +1,10 @@
 // The engine as Python sees it.
 #pragma once
 
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "ahead.h"
 #include "intercept.h"
 
 namespace recomputed {
@@ -57,6 +59,8 @@ inline void bind_figures(py::module_& module) {
       .def_readonly("levels", &Log::levels)
       .def_readonly("replay_spans", &Log::replay_spans)
       .def_readonly("replay_seconds", &Log::replay_seconds)
+      .def_readonly("waits", &Log::waits)
+      .def("note_busy", &Log::note_busy)
       .def_readonly("has_left_block", &Log::has_left_block)
       .def_readwrite("obstacle", &Log::obstacle);
   Class<Outlook>(module, "Outlook")
@@ -108,6 +112,8 @@ inline void bind_engine(py::module_& module) {
       .def_readonly("is_inherited", &Engine::is_inherited)
       .def("inherit", &Engine::inherit)
       .def_readonly("has_saved_in_backward", &Engine::has_saved_in_backward)
+      .def("rehearse", [](Engine& e) { e.ledger.is_rehearsal = true; })
+      .def_property_readonly("in_forward", [](Engine& e) { return e.ledger.in_forward; })
       .def_property_readonly("is_working", &Engine::is_working)
       .def_property_readonly("used_bytes", [](Engine& e) { return e.table.used_bytes(); })
       .def_property_readonly("measured_bytes", [](Engine& e) { return e.table.measured_bytes(); })
@@ -183,6 +189,13 @@ inline void bind_forward(Class<Step>& step) {
              s.has_custom_code = true;
              for (const Tensor& tensor : tensors) s.disturb(tensor);
            }))
+      .def("track_shard",
+           under_lock(+[](Step& s, Tensor shard, Tensor parameter) { s.track_shard(shard, parameter); }))
+      .def("open_window",
+           under_lock(+[](Step& s, uintptr_t module, TensorList weights) { s.open_window(module, weights); }))
+      .def("close_window",
+           under_lock(+[](Step& s, uintptr_t module, Tick last_node) { s.close_window(module, last_node); }))
+      .def_property_readonly("has_run_collective", [](Step& s) { return s.lockstep_events > 0; })
       .def("forbid_replay", [](Step& s, const std::string& obstacle) { s.forbid_replay(obstacle); })
       .def("set_scope",
            [](Step& s, py::object scope, int policy) {
@@ -236,46 +249,60 @@ inline void bind_backward(Class<Step>& step) {
       .def("end_backward", under_lock(+[](Step& s) { s.end_backward(); }))
       .def("end_block", under_lock(+[](Step& s) { s.end_block(); }))
       .def("abandon", under_lock(+[](Step& s) { s.abandon(); }))
-      .def("begin_prefetch", under_lock(+[](Step& s, py::object scope) {
-             s.end_forward();
-             s.ledger.look();
-             auto queue = make<Queue>(s.ledger, s.saved_values(unless_none(scope)));
-             queue->start_reloads();
-             return queue;
-           }))
-      .def("replay_next", under_lock(+[](Step& s, Queue& queue, bool is_on_worker) {
-             return s.replay_next(queue, is_on_worker);
-           }))
-      .def("finish_prefetch", under_lock(+[](Step& s, Queue& queue, py::object scope) {
-             if (s.is_valid()) s.finish_prefetch(queue, unless_none(scope));
-           }))
-      .def("absent_values",
+      .def("replay_region", &Step::replay_region)
+      .def("saved_values",
            [](Step&, const py::list& saves) {
              ValueVector values;
-             for (py::handle saved : saves) {
-               if (Py_TYPE(saved.ptr()) != Saved::type) continue;
-               const Ref<Value>& value = Saved::of(saved).save().tracked->value;
-               if (value->is(State::ABSENT)) values.push_back(value);
-             }
+             for (py::handle saved : saves)
+               if (Py_TYPE(saved.ptr()) == Saved::type)
+                 values.push_back(Saved::of(saved).save().tracked->value);
              return values;
            })
       .def("end_forward", under_lock(+[](Step& s) { s.end_forward(); }))
       .def("restore", under_lock(+[](Step& s, ValueVector values) {
              for (const auto& value : values)
-               if (value->is(State::ABSENT) && value->saves() && value->nbytes() <= s.ledger.room_bytes())
+               if (value->is(State::ABSENT) && value->saves() && value->nbytes() <= s.ledger.room_bytes() &&
+                   (value->is_in_tier() || !Chain(*value).any_recipe(&Recipe::reads_gathered)))
                  restore_ahead(s.ledger, value);
            }))
       .def("evict", under_lock(+[](Step& s, ValueVector values) {
              for (const auto& value : values) s.ledger.give_up(value);
-           }));
+           }))
+      .def("by_priority", under_lock(+[](Step& s) {
+             s.ledger.take_over_released();
+             const Values values = by_priority(s);
+             return ValueVector(values.begin(), values.end());
+           }))
+      .def("priority_of",
+           [](Step& s, const ValueVector& values) {
+             const Values order = by_priority(s);
+             return std::ranges::find_first_of(order, values) - order.begin();
+           })
+      .def("prefetch", under_lock(+[](Step& s, py::object scope) {
+             return Ref<Job>(make<PrefetchJob>(ref(&s), unless_none(scope)));
+           }))
+      .def("submit", [](Step& s, const ValueVector& values, int64_t priority) {
+        return Ref<Job>(make<SubmittedJob>(ref(&s), Values(values.begin(), values.end()), priority));
+      });
 }
 
 inline void bind_step(py::module_& module) {
-  Class<Value>(module, "Value");
-  Class<Queue>(module, "Queue");
+  Class<Value>(module, "Value")
+      .def_property_readonly("nbytes", &Value::nbytes)
+      .def_property_readonly("module", [](const Value& value) { return value.info->module_name(); })
+      .def_property_readonly("is_saved", [](const Value& value) { return value.saves() > 0; })
+      .def_property_readonly("is_absent", [](const Value& value) { return value.is(State::ABSENT); })
+      .def_property_readonly("is_lacking", &is_lacking)
+      .def_property_readonly("is_in_tier", &Value::is_in_tier);
+  Class<Job>(module, "Job")
+      .def_readonly("priority", &Job::priority)
+      .def("take_turn", under_lock(+[](Job& job, bool is_on_worker, py::iterable kept) {
+             return static_cast<int>(job.take_turn(is_on_worker, kept));
+           }))
+      .def("finish", under_lock(+[](Job& job) { return job.finish(); }));
   Class<RegionSpan>(module, "RegionSpan")
       .def_property_readonly("is_plain", &RegionSpan::is_plain)
-      .def("absent_values", &RegionSpan::absent_values);
+      .def("saved_values", &RegionSpan::saved_values);
   Class<Probe>(module, "Probe")
       .def_readwrite("has_kernels", &Probe::has_kernels)
       .def_readonly("written", &Probe::written)
@@ -310,12 +337,24 @@ inline void bind_hooks(py::module_& module) {
   Saved::define();
   Class<Slot>(module, "Slot")
       .def_readwrite("is_guess", &Slot::is_guess)
+      .def_readwrite("is_open", &Slot::is_open)
       .def(py::init([] { return make<Slot>(); }))
+      .def("take_turns_by", [](Slot& slot, py::object lock) { slot.turn = std::move(lock); })
       .def("fill", [](Slot& slot, Ref<Step> step) { slot.step = std::move(step); });
   Class<Router>(module, "Router")
-      .def(py::init([](py::handle hooks, py::object announced) { return make<Router>(hooks, announced); }))
-      .def("send_all_to",
-           [](Router& router, std::optional<Ref<Slot>> slot) { router.slot = slot.value_or(nullptr); });
+      .def(py::init([](py::handle hooks, py::object announced, py::object variable) {
+        return make<Router>(hooks, announced, variable);
+      }))
+      .def("route", [](Router& router, std::optional<Ref<Slot>> whole, decltype(Router::by_context) others) {
+        router.whole = whole.value_or(nullptr);
+        router.by_context = std::move(others);
+      });
+  // A tensor with no memory, which follows the version of the given one.
+  module.def("witness", [](const Tensor& tensor) {
+    Tensor witness = Geometry::of_bytes(0).on(Storage({}, 0, c10::GetCPUAllocator()));
+    witness.unsafeGetTensorImpl()->set_version_counter(counter_of(tensor));
+    return witness;
+  });
   module.def("intercept", [](py::handle described) { return Interceptor::install(op_for(described)); });
   module.def("follow_rebinding", &Saved::follow_rebinding);
   static PyMethodDef hooks[] = {

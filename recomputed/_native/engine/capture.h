@@ -18,6 +18,9 @@ class Capture {
     Ref<Value> value = tracked->weights.empty() ? tracked->value : tracker_.read_weight(*tracked, tensor);
     if (!value) return std::nullopt;
     if (!value->recipe() && !value->is_ours()) return view_of_input(tracked, tensor);
+    // A region's input. Its copy is on hand, and the region could make it only once the program has let go.
+    if (value->is_made_by_region())
+      if (auto view = Tracker::reuse_snapshot(*tracked, Geometry::of(tensor))) return view;
     if (value->uses() && value->info->on_trunk && value->is(State::ABSENT) && tensor.requires_grad())
       hold_trunk(tracked, tensor);
     tracker_.table.add_use(*value);

@@ -48,7 +48,7 @@ class OpenFunction {
     if (tracked->value->recipe()) {
       probe->forbid("it reads an activation that it was not given");
       tracker_.disturb(tracked);
-    } else if (Tracker::is_gathered(*tracked->value)) {
+    } else if (tracked->value->is_gathered_weight()) {
       probe->forbid("it reads sharded weights");
     }
   }
@@ -162,7 +162,6 @@ class OpenFunction {
       const Tensor& tensor = tensors_[t];
       const Ref<Value> value = tracker_.new_value(code_, size_of(tensor.storage()));
       value->info->opaque = code_;
-      value->info->call = storages_before_;
       made_bytes += value->nbytes();
       if (!first) first = value->info;
       const Ref<Tracked> tracked = tracker_.find(tensor);

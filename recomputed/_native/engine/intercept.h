@@ -17,46 +17,84 @@ namespace recomputed {
 // too.
 struct Slot : Counted {
   Ref<Step> step;
-  bool is_guess = true;
+  bool is_guess = true, is_open = true;
+  // Once a second thread has joined the block: Python's lock, by which they take turns.
+  py::object turn;
+
+  template <class Work>
+  void in_turn(const Work& work) const {
+    if (turn) within(turn, work);
+    else work();
+  }
 };
 
 // The C++ side of a `ThreadHooks` of `_step/hooks.py`, which owns it.
 class Router : public Counted {
  public:
-  Router(py::handle hooks, py::object announced) : hooks_(hooks), announced_(std::move(announced)) {
+  Router(py::handle hooks, py::object announced, py::object variable)
+      : hooks_(hooks), announced_(std::move(announced)), variable_(std::move(variable)) {
     hooks_type = Py_TYPE(hooks.ptr());
     all()[hooks.ptr()] = this;
   }
   ~Router() override { all().erase(hooks_.ptr()); }
 
   static inline std::atomic<PyTypeObject*> hooks_type = nullptr;
-  // That of the block which has the whole thread. Without one, Python says which task is running.
-  Ref<Slot> slot;
+  // That of the block which has the whole thread.
+  Ref<Slot> whole;
+  // The others, each with what the context variable holds in the tasks of its block.
+  std::vector<std::pair<py::object, Ref<Slot>>> by_context;
 
   static Router& of(PyObject* hooks) { return *all().at(hooks); }
 
   Ref<Slot> current_slot() const {
-    if (slot) return slot;
+    if (whole) return whole;
+    PyObject* raw = nullptr;
+    if (PyContextVar_Get(variable_.ptr(), nullptr, &raw)) throw py::error_already_set();
+    const auto held = py::reinterpret_steal<py::object>(raw);
+    for (const auto& [token, slot] : by_context)
+      if (token.is(held) && slot->is_open) return slot;
+    if (torch::autograd::get_current_graph_task_id() == -1) return nullptr;
+    // Autograd's threads have no context variables.
     const py::object found = hooks_.attr(NAME(current_slot))();
     return found.is_none() ? nullptr : found.cast<Ref<Slot>>();
   }
 
-  Ref<Step> step_for(c10::ArrayRef<c10::IValue> args) const {
-    const Ref<Slot> current = current_slot();
-    if (current && current->is_guess && c10::GradMode::is_enabled())
-      for_each_tensor(args, [&](const Tensor& tensor, Place) {
-        const bool is_large =
-            !current->step && tensor.has_storage() && size_of(tensor.storage()) > kSmallBytes;
-        if (current->is_guess && (tensor.requires_grad() || is_large)) hooks_.attr("begin_step")(tensor);
+  // Returns whether a step has taken the op.
+  bool call(const Op& op, Stack& stack, Kernel kernel) const {
+    bool is_taken = false;
+    if (const Ref<Slot> slot = current_slot())
+      slot->in_turn([&] {
+        const Ref<Step> step = step_for(*slot, torch::jit::last(stack, op.argument_count));
+        if ((is_taken = step && !(op.is_view && step->in_ordinary_code()))) step->call(op, stack, kernel);
       });
-    return current ? current->step : nullptr;
+    return is_taken;
+  }
+
+  py::object pack(py::handle object) const {
+    const Ref<Slot> slot = current_slot();
+    // The thread that waits for this backward may have the turn.
+    if (!slot || !slot->turn || torch::autograd::get_current_graph_task_id() != -1)
+      return pack(slot.get(), object);
+    py::object packed;
+    slot->in_turn([&] { packed = pack(slot.get(), object); });
+    return packed;
+  }
+
+ private:
+  Ref<Step> step_for(const Slot& slot, c10::ArrayRef<c10::IValue> args) const {
+    if (!slot.is_open) return nullptr;
+    if (slot.is_guess && c10::GradMode::is_enabled())
+      for_each_tensor(args, [&](const Tensor& tensor, Place) {
+        const bool is_large = !slot.step && tensor.has_storage() && size_of(tensor.storage()) > kSmallBytes;
+        if (slot.is_guess && (tensor.requires_grad() || is_large)) hooks_.attr("begin_step")(tensor);
+      });
+    return slot.step;
   }
 
   // The usual save needs no Python.
-  py::object pack(py::handle object) const {
+  py::object pack(const Slot* slot, py::handle object) const {
     const Tensor& tensor = THPVariable_Unpack(object.ptr());
-    const Ref<Slot> current = current_slot();
-    const Ref<Step> step = current ? current->step : nullptr;
+    const Ref<Step> step = slot && slot->is_open ? slot->step : nullptr;
     if (step && step->device.has(tensor) && !is_true(announced_.attr(NAME(tensors)))) {
       const bool is_weight = is_parameter(tensor) && base_or_self(tensor).is_leaf();
       const py::object attributes =
@@ -70,14 +108,13 @@ class Router : public Counted {
     return hooks_.attr(NAME(pack_in_python))(object);
   }
 
- private:
   static ska::flat_hash_map<PyObject*, Router*>& all() {
     static auto* routers = new ska::flat_hash_map<PyObject*, Router*>;
     return *routers;
   }
 
   const py::handle hooks_;
-  const py::object announced_;
+  const py::object announced_, variable_;
 };
 
 inline PyObject* pack_hook(PyObject*, PyObject* const* hooks_and_tensor, Py_ssize_t) {
@@ -137,8 +174,7 @@ class Interceptor : public c10::OperatorKernel {
     {
       const py::gil_scoped_acquire gil;
       const WithoutDynamo uncompiled;
-      const Ref<Step> step = Router::of(hooks).step_for(torch::jit::last(*stack, op->argument_count));
-      if (step && !(op->is_view && step->in_ordinary_code())) return step->call(*op, *stack, kernel);
+      if (Router::of(hooks).call(*op, *stack, kernel)) return;
     }
     kernel(false);
   }

@@ -34,6 +34,9 @@ class Ledger {
   // Whether the program may be writing values that recipes depend on.
   bool in_forward = false;
   bool has_tier = false;
+  // In a trial of `estimate` among other ranks, a step that does not fit still has to run all its
+  // collectives. So it goes on with zeros for what it has lost, and fails at its very end.
+  bool is_rehearsal = false;
   // How much is moved at a time, where that is cheaper than moving each value as soon as it can go.
   int64_t batch_bytes = 0;
 
@@ -133,7 +136,23 @@ class Ledger {
                 if (value->is(State::SHARED)) outlive_forward(value);
               drop_unused_anchors();
             });
+    if (!is_rehearsal) raise_shortage();
+  }
+
+  // For work beside another task's forward. A shortage in that work cannot wait for the forward's end.
+  auto pause_forward() {
+    return c10::make_scope_exit([this, was = std::exchange(in_forward, false)] { in_forward |= was; });
+  }
+
+  bool has_fallen_short() const { return bool(shortage_); }
+
+  void raise_shortage() {
     if (shortage_) throw_python(host.attr("budget_error")(std::exchange(shortage_, {})));
+  }
+
+  void abandon_held() {
+    for (const auto& value : snapshot_of(table.held()))
+      if (value->is(State::HELD) && !value->locks()) table.drop(value);
   }
 
   // Copies, for the replays that read a value which is about to be written
@@ -177,10 +196,8 @@ class Ledger {
 
   // A forward goes on without what it has saved, and fails at its end, when all its needs are known.
   void fall_short(const py::object& shortage, c10::function_ref<bool()> fits) {
-    if (in_forward)
-      for (const auto& value : snapshot_of(table.held()))
-        if (value->is(State::HELD) && !value->locks()) table.drop(value);
-    if (!in_forward || !fits()) throw_python(host.attr("budget_error")(shortage));
+    if (in_forward) abandon_held();
+    if (!is_rehearsal && (!in_forward || !fits())) throw_python(host.attr("budget_error")(shortage));
     if (!shortage_) shortage_ = shortage;
   }
 
@@ -450,6 +467,7 @@ class Ledger {
     Info& info = *value->info;
     info.sent_bytes = size_of(storage);
     const auto packed = make<Value>(value->log, make<Info>(info.index, info.label, 0), size_of(storage));
+    packed->info->module = info.module;
     const Ref<Value> spread = cut_off(*value);
     table.set_recipe(*spread, make<SliceRecipe>(packed, *geometry));
     table.hold(packed, std::move(storage));

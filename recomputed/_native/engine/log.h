@@ -57,7 +57,7 @@ struct Labels {
     return py::object(py::module_::import("recomputed._graph.log").attr(name)).release();
   }
   const py::handle outside = named("OUTSIDE"), weight = named("WEIGHT"), copy = named("COPY"),
-                   overwritten = named("OVERWRITTEN"), region = named("REGION");
+                   overwritten = named("OVERWRITTEN"), region = named("REGION"), gathered = named("GATHERED");
 };
 
 // What is known of a value. Those fields that Python gets are explained at `ValueInfo`.
@@ -76,9 +76,9 @@ struct Info : Counted {
   double seconds = 0, backward_ratio = 2;
   c10::SmallVector<int64_t, 2> inputs;
   py::object stopwatch, opaque, module, scope;
-  int64_t call = 0;
+  uint64_t first_node = 0, last_node = 0;
   Action fate = Action::NONE;
-  bool must_stay = false, is_weight_copy = false, was_lent = false;
+  bool must_stay = false, is_weight_copy = false, was_lent = false, is_rebuilt = false;
 
   // Its position in the step that the plan was made from, or -1.
   int64_t expected = -1;
@@ -89,12 +89,16 @@ struct Info : Counted {
   // Whether its op is known to write every byte of it.
   bool is_filled = true;
   bool outlived_forward = false, is_in_region = false;
+  // Whether its recipe, or that of an ancestor, reads gathered weights.
+  bool needs_gathered = false;
   // Whether the program is likely to hold it on into backward, where writes go unseen.
   bool may_stay_lent = false;
   // Whether it descends, through unsaved values only, from an unsaved value that was read twice, as a
   // residual stream does. And how many such values lie behind it, back to one that is held.
   bool on_trunk = false;
   int trunk_length = 0;
+
+  py::object module_name() const { return module ? module : py::str(); }
 
   py::object to_python() const {
     static const py::handle kind = Labels::named("ValueInfo"), actions = Labels::named("ACTIONS");
@@ -103,7 +107,7 @@ struct Info : Counted {
     return kind(index, label, nbytes, key, first_use, last_use, held_from, saved_from, saved_last,
                 saved_until, maker, seconds, backward_ratio, parents, or_none(stopwatch),
                 actions[py::int_(static_cast<int>(fate))], sent_bytes, viewed_bytes, must_stay,
-                is_weight_copy, was_lent, or_none(opaque), call, module ? module : py::str());
+                is_weight_copy, was_lent, or_none(opaque), first_node, last_node, is_rebuilt, module_name());
   }
 };
 
@@ -131,6 +135,8 @@ struct Log : Counted {
   std::vector<std::pair<double, double>> replay_spans;
   double replay_seconds = 0;
   const double started_at = now();
+  // Each as a `Wait` of `_plan/waits.py`.
+  std::vector<std::tuple<int64_t, double, double>> waits;
   // Why some opaque code has last gone without a recipe.
   std::string obstacle;
 
@@ -155,11 +161,28 @@ struct Log : Counted {
       levels.emplace_back(now() - started_at, used_bytes);
   }
 
+  // The program has asked for work ahead, so it is likely to wait for something else now.
+  void begin_wait() {
+    if (!wait_began_at_) wait_began_at_ = idle_from_ = now();
+  }
+
+  // Until now, it has been waiting for that work itself.
+  void note_busy() { idle_from_ = now(); }
+
+  void end_wait() {
+    if (!wait_began_at_) return;
+    if (waits.size() < kMostPoints) waits.emplace_back(clock, now() - wait_began_at_, now() - idle_from_);
+    wait_began_at_ = 0;
+  }
+
   py::list to_python() const {
     py::list list;
     // A copy, since making an object may run a finalizer, and that may add to the log.
     for (const auto& info : std::vector(infos)) list.append(info->to_python());
     return list;
   }
+
+ private:
+  double wait_began_at_ = 0, idle_from_ = 0;
 };
 }  // namespace recomputed

@@ -31,6 +31,9 @@ class Queue : public Counted {
     std::ranges::sort(entries_, {}, [](const Entry& entry) {
       return std::tuple(entry.tick, entry.kind == DONE, entry.value->info->index);
     });
+    int64_t priority = 0;
+    for (Entry& entry : entries_)
+      entry.priority = std::exchange(priority, priority + (entry.kind == NEED && entry.value->saves()));
   }
 
   // Backward is at a use of `value`, whether or not that was expected now.
@@ -87,12 +90,20 @@ class Queue : public Counted {
     }
   }
 
-  // The dropped value that backward needs first, if there is room for it.
+  // The dropped value that backward needs first, if it can be rebuilt now and there is room for it.
   Ref<Value> next_replay() {
+    for (; next_priority(); ++cursor_) {
+      const Chain chain(*entries_[cursor_].value);
+      if (chain.any_recipe(&Recipe::reads_gathered)) continue;
+      return chain && chain.room_to_keep() <= ledger_.room_bytes() ? entries_[cursor_].value : nullptr;
+    }
+    return nullptr;
+  }
+
+  // How many saved values backward needs before the next dropped one.
+  std::optional<int64_t> next_priority() {
     while (cursor_ < entries_.size() && !entries_[cursor_].awaits_replay()) ++cursor_;
-    if (cursor_ == entries_.size()) return nullptr;
-    const Chain chain(*entries_[cursor_].value);
-    return chain && chain.room_to_keep() <= ledger_.room_bytes() ? entries_[cursor_].value : nullptr;
+    return cursor_ < entries_.size() ? std::optional(entries_[cursor_].priority) : std::nullopt;
   }
 
  private:
@@ -109,6 +120,7 @@ class Queue : public Counted {
     double tick;
     Kind kind;
     Ref<Value> value;
+    int64_t priority = 0;
     bool awaits_replay() const { return value->is_dropped() && value->saves(); }
   };
 
@@ -120,7 +132,7 @@ class Queue : public Counted {
     rest_until_ = start + (ledger_.batch_bytes ? depth / 4 : 0);
     room_wanted_ = Limits::kUnlimited;
     for (size_t position = start; position < end; ++position) {
-      const auto& [tick, kind, value] = entries_[position];
+      const auto& [tick, kind, value, priority] = entries_[position];
       const int64_t nbytes = value->nbytes();
       if (!value->saves() && !value->claims()) continue;
       if (kind == DONE) {
@@ -147,6 +159,7 @@ class Queue : public Counted {
     // A matmul would leave a workspace on that stream for good, and fills the device anyway. Other
     // libraries' kernels may name the default stream, or share a workspace with those of backward.
     if (chain.any_recipe(std::not_fn(&Recipe::suits_side_stream))) return false;
+    if (chain.any_recipe(&Recipe::reads_gathered)) return false;
     return !chain.any_input([](const Value& input) {
       if (input.is(State::ARRIVING) || (input.is(State::ABSENT) && input.is_in_tier())) return true;
       // An optimizer that runs inside backward would write the weight while the replay reads it.

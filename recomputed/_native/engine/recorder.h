@@ -30,6 +30,7 @@ class Recorder : public Tracker {
 
   // `kernel` replaces the op's arguments, at the end of `stack`, by its results. It needs no GIL.
   void call(const Op& op, Stack& stack, Kernel kernel) {
+    has_recorded_ = true;
     if (op_probe_) {
       return op_probe_->watch(op, stack, [&] {
         py::gil_scoped_release others_may_run;
@@ -61,6 +62,8 @@ class Recorder : public Tracker {
   std::unique_ptr<OpenFunction> function_;
   // Innermost last.
   std::vector<std::unique_ptr<OpenRegion>> regions_;
+  // Set by each op. Backward's own ops never come here.
+  bool has_recorded_ = false;
 
  private:
   void on_stuck(const Ref<Info>& info) override {

@@ -27,7 +27,20 @@ class OpenRegion {
   // Whether no one has asked for it. What it makes again is then checked.
   bool is_automatic() const { return bool(code_); }
   // Whether it has run what must run in one order on all ranks, so that no rank's memory may decide.
-  bool needs_lockstep() const { return tracker_.lockstep_events != lockstep_events_; }
+  bool needs_lockstep() const { return may_gather_ || tracker_.lockstep_events != lockstep_events_; }
+
+  // A replay gathers nothing if it runs inside the backward of the one sharded module that it calls.
+  void note_window(bool opens) {
+    may_gather_ |= opens && (has_had_window_ || has_saved_);
+    has_had_window_ = true, has_closed_window_ = !opens;
+    if (recipe_) recipe_->reads_gathered = true;
+  }
+
+  // It, or a region inside it, saves a tensor.
+  void note_save(const Value& value) {
+    has_saved_ = true, may_gather_ |= has_closed_window_;
+    if (!value.saves()) saved_.push_back(value.info);
+  }
 
   // A replay of the `outer` region passes these inputs again, from position `at` on.
   void enter(Tensors tensors, std::vector<py::object> kept, OpenRegion* outer, int64_t at) {
@@ -45,6 +58,7 @@ class OpenRegion {
         kept[i] = py::none();
       }
       recipe_->kept = std::move(kept);
+      recipe_->reads_gathered = tracker_.windows.is_open();
       tracker_.add_recipe(*recipe_, info_);
       // The copies of the inputs have to outlast any one saved tensor.
       tracker_.table.add_refs(recipe_->inputs);
@@ -84,6 +98,13 @@ class OpenRegion {
     for (const auto& value : recipe_->outputs())
       if (value->is(State::SHARED) || value->is_on_hand() || !(value->saves() || value->claims()))
         tracker_.table.withdraw_recipe(*value);
+  }
+
+  // It is to replay like a region on its own, so all that it has saved is about to be dropped.
+  void log_as_dropped() {
+    for (const auto& info : saved_)
+      if (info->index > info_->index) info->fate = Action::RECOMPUTE;
+      else info->saved_from.reset();
   }
 
   void exit() {
@@ -147,6 +168,9 @@ class OpenRegion {
   std::unordered_map<Ref<Tracked>, Note> notes_;
   // Those of the values that it makes.
   std::set<int64_t> positions_;
+  // Of the values that it was the first to save.
+  std::vector<Ref<Info>> saved_;
   int64_t lockstep_events_ = 0;
+  bool has_saved_ = false, has_had_window_ = false, has_closed_window_ = false, may_gather_ = false;
 };
 }  // namespace recomputed

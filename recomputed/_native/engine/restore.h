@@ -96,6 +96,8 @@ class Replay : public Workspace {
   std::set<const Value*> seen{&value};
   for (size_t i = 0; i < ancestry.size(); ++i) {
     const Value& current = *ancestry[i];
+    if (current.is_gathered_weight() && current.is_readable_in_place() && !current.intact_weight())
+      throw_python(ledger.host.attr("weight_is_sharded")(label, value.info->module_name()));
     if (current.weight() && !current.intact_weight())
       throw_python(ledger.host.attr("weight_was_written")(label, current.weight()->owner));
     const bool is_unwritten =
@@ -144,7 +146,7 @@ inline void restore(Ledger& ledger, const Ref<Value>& value, bool is_ahead) {
   const ProfilerLabel label("replay", *value->info);
   timing_replay(ledger, [&] { Replay(ledger, chain, is_ahead).run(); });
   ++table.log->replays[is_ahead];
-  table.events.emplace_back("replay", value->nbytes(), is_ahead);
+  table.events.emplace_back("replay", value->nbytes(), is_ahead, value->info->module_name());
 }
 
 inline void restore_ahead(Ledger& ledger, const Ref<Value>& value) {

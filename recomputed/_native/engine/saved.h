@@ -2,7 +2,6 @@
 // step makes thousands, and pybind11 takes longer over each than all the rest of a pack.
 #pragma once
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <torch/csrc/DynamicTypes.h>
 

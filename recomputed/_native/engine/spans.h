@@ -34,11 +34,10 @@ class RegionSpan : public Counted {
   }
 
   // In the order in which backward is likely to need them.
-  std::vector<Ref<Value>> absent_values() const {
+  std::vector<Ref<Value>> saved_values() const {
     std::vector<Ref<Value>> values;
     for (auto each = saved_.rbegin(); each != saved_.rend(); ++each)
-      if (const auto& value = (*each)->value; value->is(State::ABSENT) && value->saves())
-        values.push_back(value);
+      if ((*each)->value->saves()) values.push_back((*each)->value);
     return values;
   }
 

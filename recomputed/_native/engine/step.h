@@ -1,6 +1,7 @@
 // One step on one device: what autograd saves, and what backward asks for. Every step is this same kind.
 #pragma once
 
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/function.h>
 
 #include "queue.h"
@@ -102,6 +103,7 @@ class Step : EngineOwner, public Recorder, public Counted {
   std::unique_ptr<Save> pack(const Tensor& tensor, Policy policy, int64_t position) {
     if (!is_valid()) throw_python(ledger.host.attr("step_has_failed")());
     if (in_function()) forbid_call("it builds a graph of its own");
+    log->end_wait();
     engine.has_saved_in_backward |= torch::autograd::get_current_graph_task_id() != -1;
     const Ref<Tracked> tracked = track(tensor);
     if (!tracked || !tracked->weights.empty()) {
@@ -113,6 +115,10 @@ class Step : EngineOwner, public Recorder, public Counted {
     choose_policy(*value, tensor, region && region->insists_on(tracked) ? Policy::MUST_RECOMPUTE : policy);
     if (!value->saves()) value->info->module = module_of(*value->info);
     value->info->saved_last = log->clock;
+    value->info->last_node = at::sequence_number::peek();
+    if (!value->saves()) value->info->first_node = value->info->last_node;
+    windows.note_save(tracked, value->info->last_node - 1);
+    for (const auto& each : regions_) each->note_save(*value);
     log->signature = mix(log->signature, value->info->key);
     auto save = add_save(tracked, Geometry::of(tensor), counter_of(tensor));
     if (value->is(State::ABSENT)) {
@@ -175,12 +181,39 @@ class Step : EngineOwner, public Recorder, public Counted {
         [&] {
           if (has_raised || !region->needs_lockstep() || region->is_automatic()) return;
           saves.emplace();
+          region->log_as_dropped();
           for (const auto& input : region->inputs)
             saves->push_back(input.copy ? save_copy(*input.copy) : nullptr);
           region->withdraw();
         },
         [&] { region->exit(); });
     return saves;
+  }
+
+  // FSDP2 has gathered these `weights` for a module's forward. See windows.h.
+  void open_window(uintptr_t module, Tensors weights) {
+    if (!windows.open(module, weights)) return;
+    forbid_call("it calls a sharded module");
+    for (const auto& region : regions_) region->note_window(/*opens=*/true);
+  }
+
+  // It is about to free them. Backward gathers them again before it runs `last_node`, if there is one.
+  void close_window(uintptr_t module, Tick last_node) {
+    const auto [weights, written, saves] = windows.close(module);
+    for (const auto& region : regions_) region->note_window(/*opens=*/false);
+    ledger.take_over_released();
+    for (const auto& tracked : written) {
+      const Value& value = *tracked->value;
+      if (!value.info->needs_gathered || !value.recipe() || value.is_ours() || tracked->storage.expired())
+        continue;
+      supersede(tracked, new_value(Labels::get().gathered, value.nbytes()));
+      if (tracked->value->recipe()) table.withdraw_recipe(*tracked->value);
+    }
+    // An auxiliary loss may be made after the module's result, and its backward then comes first.
+    for (const auto& [tracked, node] : saves)
+      if (const Ref<Value> value = tracked->value; Tick(node) > last_node && value->info->needs_gathered)
+        keep_for_good(value);
+    for (const auto& weight : weights) table.end_window(*weight);
   }
 
   void before_backward() {
@@ -200,6 +233,8 @@ class Step : EngineOwner, public Recorder, public Counted {
   // Brings the value back, and starts on those that come next.
   Tensor unpack(const Save& save, const Asker& asker) {
     enter_backward();
+    const auto paused = ledger.pause_forward();
+    if (ledger.is_rehearsal && ledger.has_fallen_short()) return stand_in_for(save, asker);
     const Ref<Value> value = save.tracked->value;
     Info& info = *value->info;
     if (!info.first_use) advice->note_first_use(info, *(info.first_use = log->clock));
@@ -244,33 +279,31 @@ class Step : EngineOwner, public Recorder, public Counted {
     log->mark_level(table.used_bytes());
   }
 
-  // Ahead of backward
+  // `replay` runs a region again that has no recipe, and packs what that saves.
+  void replay_region(bool is_ahead, const py::function& replay) {
+    const int64_t before = log->made_bytes, first = log->info_count;
+    auto leave = c10::make_scope_exit([&, was = std::exchange(is_rebuilding, true)] { is_rebuilding = was; });
+    timing_replay(ledger, replay);
+    ++log->replays[is_ahead];
+    const py::object module = first < std::ssize(log->infos) ? log->infos[first]->module_name() : py::str();
+    table.events.emplace_back("replay", log->made_bytes - before, is_ahead, module);
+  }
 
-  // Replays the value that backward needs first, if there is room. Returns whether it has.
-  bool replay_next(Queue& queue, bool is_on_worker) {
-    if (!is_valid() || (is_on_worker && (ledger.in_forward || log != table.log))) return false;
-    const BesideProgram beside(is_on_worker);
-    if (ledger.in_forward) end_forward();
-    ledger.look();
-    const Ref<Value> value = queue.next_replay();
-    if (!value || (is_on_worker && !leave_to_worker(Chain(*value)))) return queue.start_reloads(), false;
-    restore_ahead(ledger, value);
+  // Whether a worker may run `chain` while the program goes on. If so, it is taken to.
+  bool leave_to_worker(const Chain& chain) {
+    if (chain.any_recipe(std::not_fn(&Recipe::can_run_on_worker))) return false;
+    for (const auto& link : chain.links)
+      for (const auto& input : link.recipe->inputs)
+        if (input->weight()) read_in_background_.insert(input);
     return true;
   }
 
-  // Waits until all that fits is back.
-  void finish_prefetch(Queue& queue, py::handle only_scope) {
-    check_background_reads();
-    for (const auto& value : snapshot_of(table.leaving())) {
-      if (only_scope && !(value->info->scope && value->info->scope.equal(only_scope))) continue;
-      // Left to itself it would be freed, and backward would have to read it.
-      table.locking(*value, [&] { table.finish_offload(value); });
-    }
-    queue.rewind();
-    queue.start_reloads();
-    for (const auto& value : snapshot_of(table.arriving()))
-      if (value->is(State::ARRIVING)) table.finish_reload(value);
-    log->mark_level(table.used_bytes());
+  void check_background_reads() {
+    if (read_in_background_.empty()) return;
+    for (const auto& value : read_in_background_)
+      if (value->weight() && !value->intact_weight())
+        throw_python(ledger.host.attr("written_during_prefetch")());
+    read_in_background_.clear();
   }
 
   // The end
@@ -279,6 +312,7 @@ class Step : EngineOwner, public Recorder, public Counted {
     finally(
         [&] {
           end_forward();
+          ledger.raise_shortage();
           for (const auto& tracked : ledger.storages_to_recall()) disturb(tracked);
           ledger.drop_unused_anchors();
           Verifier& verifier = ledger.verifier;
@@ -333,7 +367,7 @@ class Step : EngineOwner, public Recorder, public Counted {
     if (answer) table.set_policy(value, static_cast<Policy>(answer));
   }
 
-  py::object module_of(const Info& info) {
+  py::object module_of(const Info& info) override {
     if (const auto found = engine.origins.find(info.key);
         found != engine.origins.end() && found->second.module)
       return found->second.module;
@@ -384,10 +418,15 @@ class Step : EngineOwner, public Recorder, public Counted {
 
   // At any unpack. It acts on the first of each backward call.
   void enter_backward() {
-    if (ledger.in_forward) end_forward();
-    check_background_reads();
+    log->end_wait();
     const int id = torch::autograd::get_current_graph_task_id();
+    // To end a forward that runs beside this backward would cost it its recipes, at every op.
+    if (ledger.in_forward && has_recorded_ && id != -1 && id == backward_id_)
+      ledger.verifier.suspect_writes();
+    else if (ledger.in_forward) end_forward();
+    check_background_reads();
     if (id == -1 || std::exchange(backward_id_, id) == id) return;
+    has_recorded_ = false;
     queue_.reset();
     owner().attr("enter_backward")();
   }
@@ -411,20 +450,20 @@ class Step : EngineOwner, public Recorder, public Counted {
     return tensor;
   }
 
-  bool leave_to_worker(const Chain& chain) {
-    if (chain.any_recipe(std::not_fn(&Recipe::can_run_on_worker))) return false;
-    for (const auto& link : chain.links)
-      for (const auto& input : link.recipe->inputs)
-        if (input->weight()) read_in_background_.insert(input);
-    return true;
+  Tensor stand_in_for(const Save& save, const Asker& asker) {
+    ledger.abandon_held();
+    if (save.tracked->value->is(State::SHARED)) return hand_out(save, asker);
+    const Storage zeros = device.allocate(save.geometry.end_byte());
+    device.launch([&] { Geometry::of_bytes(size_of(zeros)).on(zeros).zero_(); });
+    return save.geometry.on(zeros);
   }
 
-  void check_background_reads() {
-    if (read_in_background_.empty()) return;
-    for (const auto& value : read_in_background_)
-      if (value->weight() && !value->intact_weight())
-        throw_python(ledger.host.attr("written_during_prefetch")());
-    read_in_background_.clear();
+  void keep_for_good(const Ref<Value>& value) {
+    if (!value->saves() || !value->recipe() || ledger.has_fallen_short()) return;
+    table.locking(*value, [&] {
+      if (value->is_dropped()) restore(ledger, value, /*is_ahead=*/true);
+      table.withdraw_recipe(*value);
+    });
   }
 
   const py::weakref owner_;

@@ -30,8 +30,8 @@ class Table {
   py::object transfers;
   // Values that have become candidates for eviction, for the evictor to take.
   std::vector<Ref<Value>> new_candidates;
-  // Finished reloads and replays, for the hooks: the kind, the bytes, and whether ahead of need.
-  std::vector<std::tuple<const char*, int64_t, bool>> events;
+  // Finished reloads and replays, for the hooks: the fields of a `PrefetchEvent`.
+  std::vector<std::tuple<const char*, int64_t, bool, py::object>> events;
   // Whether a tier has been asked for anything, and so may have a failure to report.
   bool has_used_tiers = false;
 
@@ -194,6 +194,10 @@ class Table {
     value.weight_ = std::make_unique<Weight>(std::move(weight));
   }
 
+  void end_window(Value& value) {
+    if (value.weight_) value.weight_->is_in_window = false;
+  }
+
   // The same bytes are read somewhere else from now on.
   void move_weight(const Ref<Value>& value, Weight weight) {
     streams.wait_for(std::exchange(value->read_by_, 0), "the program is about to write a weight");
@@ -314,7 +318,7 @@ class Table {
     end_transfer(value);
     value->written_by_ = streams.open_fence();
     ++log->reloads[value->is_ahead_];
-    events.emplace_back("reload", value->nbytes_, value->is_ahead_);
+    events.emplace_back("reload", value->nbytes_, value->is_ahead_, value->info->module_name());
   }
 
   // Asking whether a copy has ended takes as long as a launch. An accelerator's host runs so far ahead that

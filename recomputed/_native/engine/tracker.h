@@ -9,6 +9,7 @@
 #pragma once
 
 #include "engine.h"
+#include "windows.h"
 
 namespace recomputed {
 
@@ -32,7 +33,10 @@ class Tracker {
   const Ref<Advice> advice;
   // Names the values made from now on, for the profiler and for a prefetch of just those.
   py::object scope;
-  // Counts collectives and reads of gathered weights, whose order all ranks have to agree on.
+  Windows windows;
+  // Whether a region is being replayed outside the table, so that new values stand for earlier ones.
+  bool is_rebuilding = false;
+  // Counts collectives, and reads of gathered weights outside their window. All ranks have to agree on those.
   int64_t lockstep_events = 0;
   // The highest index of a value that has been held with no recipe of its own.
   int64_t newest_without_recipe = -1;
@@ -47,6 +51,7 @@ class Tracker {
   Ref<Info> new_info(py::handle label, int64_t nbytes) {
     Ref<Info> info = log->add(label, nbytes);
     info->scope = scope;
+    info->is_rebuilt = is_rebuilding;
     info->key = next_key(label);
     advice->match(*info);
     return info;
@@ -71,6 +76,8 @@ class Tracker {
     info.maker = recipe->info->index;
     info.site = site;
     info.visit = mix(site, is_visited_apart ? info.key : 0);
+    info.needs_gathered = recipe->reads_gathered;
+    for (const auto& input : recipe->inputs) info.needs_gathered |= input->info->needs_gathered;
     table.set_recipe(value, recipe, position, complete_at);
   }
 
@@ -109,8 +116,7 @@ class Tracker {
     if (!tracked) {
       if (tensor.device() != device.id) return nullptr;
     } else if (!tracked->weights.empty()) {
-      lockstep_events += is_gathered(*tracked->value);
-      return tracked;
+      return note_weight_read(tracked, storage);
     } else if (!tracked->value->is_ours() && is_parameter(tensor)) {
       // An alias came first, such as `weight.detach()`, or the op that gathered the weight's data. Neither
       // says whose it is.
@@ -126,10 +132,18 @@ class Tracker {
       return tracked;
     }
     if (!is_parameter(tensor)) return add(tensor, new_value(Labels::get().outside, size_of(storage)));
-    tracked = add(tensor, new_value(Labels::get().weight, size_of(storage)));
-    add_weight(*tracked, tensor, tracked->value);
-    lockstep_events += is_gathered(*tracked->value);
-    return tracked;
+    return note_weight_read(track_weight(tensor, base_or_self(tensor)), storage);
+  }
+
+  // Ops on a DTensor reach the recorder as ops on its `shard`, which does not say whose it is.
+  void track_shard(const Tensor& shard, const Tensor& parameter) {
+    if (!device.has(shard) || !size_of(shard.storage())) return;
+    if (const Ref<Tracked> known = find(shard)) {
+      const Weight* weight = known->weights.empty() ? nullptr : known->weights[0]->weight();
+      if (weight ? !weight->is_written() : known->value->is_ours()) return;
+      disturb(known);
+    }
+    track_weight(shard, parameter);
   }
 
   // For what an op or a Function has just made.
@@ -153,11 +167,9 @@ class Tracker {
     });
   }
 
-  void untrack_all() { std::exchange(tracked_, {}), originals_ = {}; }
+  void untrack_all() { std::exchange(tracked_, {}), originals_ = {}, windows = {}; }
 
   // Weights
-
-  static bool is_gathered(const Value& value) { return value.weight() && value.weight()->is_gathered; }
 
   // The value of the parameter that `tensor` views, if recipes may read that in place.
   Ref<Value> read_weight(Tracked& tracked, const Tensor& tensor) {
@@ -172,15 +184,16 @@ class Tracker {
       if (own != tracked.weights.end() && (*own)->intact_weight()) value = *own;
       else if (own != tracked.weights.end()) tracked.weights.erase(own);
       if (!value)
-        add_weight(tracked, tensor, value = new_value(Labels::get().weight, size_of(tensor.storage())));
+        add_weight(tracked, tensor, owner,
+                   value = new_value(Labels::get().weight, size_of(tensor.storage())));
     } else {
       // An alias. It can only be told whose if one parameter has the whole storage.
       value = tracked.weights[0];
-      if (tracked.weights.size() > 1 || !value->weight() ||
-          size_of(value->weight()->owner) != value->nbytes())
-        return nullptr;
+      if (tracked.weights.size() > 1 || !value->weight()) return nullptr;
+      if (!value->is_gathered_weight() && size_of(value->weight()->owner) != value->nbytes()) return nullptr;
     }
-    return is_gathered(*value) || !value->intact_weight() ? nullptr : value;
+    if (!value->intact_weight()) return nullptr;
+    return value->is_gathered_weight() ? read_in_window(*value, tensor.storage()) : value;
   }
 
   // Writes
@@ -215,6 +228,8 @@ class Tracker {
     if (!tracked->weights.empty()) {
       // A copy of a changed one would be of bytes that no recipe has read.
       const Tensor original = original_of(*tracked);
+      if (const Ref<Value> gathered = windows.withdraw(Storage(tracked->storage.lock())))
+        table.retire_weight(gathered, ledger.copy_for_replays(*gathered));
       for (const auto& value : Values(tracked->weights)) {
         if (!value->weight() || !value->intact_weight()) continue;
         if (original.defined()) read_from(original, value);
@@ -246,6 +261,7 @@ class Tracker {
                    : old->is_ours() ? ledger.copy_for_replays(*old)
                                     : Storage();
     table.supersede(tracked, successor, std::move(copy));
+    windows.note_written(tracked);
     if (!successor->saves()) return;
     note_if_without_recipe(*successor);
     on_saved_value_written(tracked);
@@ -255,6 +271,7 @@ class Tracker {
 
   void share(const Ref<Tracked>& tracked, const Tensor& tensor) {
     tracked->counter = counter_of(tensor);
+    if (Info& info = *tracked->value->info; !info.module) info.module = module_of(info);
     ledger.share(tracked, tensor.storage());
     note_if_without_recipe(*tracked->value);
     if (!tracked->value->recipe()) on_stuck(tracked->value->info);
@@ -322,6 +339,7 @@ class Tracker {
   }
 
  protected:
+  virtual py::object module_of(const Info& info) = 0;
   // A value is held, and has no recipe.
   virtual void on_stuck(const Ref<Info>& info) = 0;
   virtual void on_saved_value_written(const Ref<Tracked>& tracked) = 0;
@@ -340,26 +358,52 @@ class Tracker {
     auto tracked =
         make<Tracked>(storage_count_++, tensor.storage().getWeakStorageImpl(), value, version_of(tensor));
     const Ref<Tracked> replaced = std::exchange(tracked_[tensor.storage()], tracked);
+    windows.note_written(tracked);
     on_new_storage(tracked);
     return tracked;
   }
 
-  void add_weight(Tracked& tracked, const Tensor& tensor, const Ref<Value>& value) {
-    const Tensor owner = base_or_self(tensor);
+  Ref<Tracked> track_weight(const Tensor& tensor, const Tensor& parameter) {
+    const Ref<Tracked> tracked = add(tensor, new_value(Labels::get().weight, size_of(tensor.storage())));
+    add_weight(*tracked, tensor, parameter, tracked->value);
+    return tracked;
+  }
+
+  Ref<Tracked> note_weight_read(const Ref<Tracked>& tracked, const Storage& storage) {
+    lockstep_events += tracked->value->is_gathered_weight() && !windows.find(storage);
+    return tracked;
+  }
+
+  // Each window has a value of its own, since the weights may be updated between two.
+  Ref<Value> read_in_window(const Value& gathered, const Storage& storage) {
+    if (!windows.find(storage)) return nullptr;
+    if (const Ref<Value> known = *windows.find(storage)) return known;
+    const Ref<Value> value = new_value(Labels::get().weight, gathered.nbytes());
+    Weight weight = *gathered.weight();
+    weight.is_in_window = true;
+    table.make_weight(*value, std::move(weight));
+    // Gathering it again leaves no new version, whatever an optimizer has done to its shards.
+    value->source_checksum = std::make_unique<Checksum>(device, storage);
+    return *windows.find(storage) = value;
+  }
+
+  void add_weight(Tracked& tracked, const Tensor& tensor, const Tensor& parameter, const Ref<Value>& value) {
+    const Tensor owner = is_parameter(tensor) ? parameter : tensor;
     const Storage& storage = tensor.storage();
     const Weights::Entry* known = engine.weights.find(storage);
     if (!known || !known->is_gathered.contains(owner.storage_offset())) {
       const bool has_alias = !known && count_owners(storage) > 1u + tensor.is_view();
       const auto [is_gathered, has_other_owner] =
-          ledger.host.attr("add_weight")(owner).cast<std::pair<bool, bool>>();
+          ledger.host.attr("add_weight")(parameter).cast<std::pair<bool, bool>>();
       engine.weights.add(storage).is_gathered[owner.storage_offset()] = is_gathered;
       ledger.verifier.has_doubts |= has_alias && !is_gathered;
       if (has_other_owner && !is_gathered) ledger.verifier.suspect_writes();
     }
     const bool is_gathered = engine.weights.add(storage).is_gathered[owner.storage_offset()];
-    table.make_weight(*value, {owner, version_of(owner), tracked.storage, is_gathered});
-    if (device.is_accelerator && log->is_whole()) log->weights.emplace_back(owner.getIntrusivePtr());
-    if (owner.requires_grad()) ledger.limits->outlook->note(size_of(owner));
+    table.make_weight(*value,
+                      {owner, counter_of(parameter), version_of(parameter), tracked.storage, is_gathered});
+    if (device.is_accelerator && log->is_whole()) log->weights.emplace_back(parameter.getIntrusivePtr());
+    if (parameter.requires_grad()) ledger.limits->outlook->note(size_of(owner));
     tracked.weights.push_back(value);
   }
 
@@ -382,7 +426,7 @@ class Tracker {
     if (tracked && tracked->weights.empty()) disturb(tracked);
     if (!tracked || tracked->weights.empty()) tracked = add(original, value);
     tracked->weights.push_back(value);
-    table.move_weight(value, {original, version_of(original), tracked->storage, false});
+    table.move_weight(value, {original, counter_of(original), version_of(original), tracked->storage});
     ledger.verifier.suspect_writes();
   }
 

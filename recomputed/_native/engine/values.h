@@ -74,12 +74,15 @@ struct Tracked : Counted {
 
 struct Weight {
   Tensor owner;
-  // The version that recipes expect of it.
+  // The owner's, or that of the DTensor which it is a shard of. And the version that recipes expect.
+  c10::VariableVersion counter;
   int64_t version;
   // Weak, because a sharded model frees its weights between uses.
   WeakStorage storage;
-  // Whether it is freed and gathered again between uses, and so is no input for a recipe.
-  bool is_gathered;
+  // Whether it is freed and gathered again between uses, and whether its forward is running. See windows.h.
+  bool is_gathered = false, is_in_window = false;
+
+  bool is_written() const { return counter.current_version() != version; }
 };
 
 // What a dropped value has to come back as.
@@ -155,12 +158,18 @@ class Value : public Counted {
   Storage intact_weight() const {
     Storage storage(weight_->storage.lock());
     const bool is_same = storage && size_of(storage) == nbytes_;
-    return is_same && version_of(weight_->owner) == weight_->version ? storage : Storage();
+    return is_same && !weight_->is_written() ? storage : Storage();
   }
 
   // A weight or a lent value is read where the program has it.
   bool is_read_in_place() const { return is_lent_ || state_ == State::WEIGHT; }
-  bool is_readable_in_place() const { return is_lent_ ? is_as_recorded() : bool(intact_weight()); }
+  bool is_gathered_weight() const { return weight_ && weight_->is_gathered; }
+  // By the time that backward needs it.
+  bool is_readable_in_place() const {
+    return is_lent_               ? is_as_recorded()
+           : weight_->is_gathered ? !weight_->is_written()
+                                  : bool(intact_weight());
+  }
 
   // The verifier's: for the value as a result, and as it was when replays came to depend on it.
   std::unique_ptr<Proof> proof;
@@ -236,6 +245,8 @@ class Recipe : public Counted {
   Values inputs;
   // What its outputs came to when they were recorded.
   int64_t made_bytes = 0;
+  // Whether it reads gathered weights. It can then be replayed only when backward asks.
+  bool reads_gathered = false;
 
   // Those that still have this recipe.
   Values outputs() const {
@@ -247,6 +258,7 @@ class Recipe : public Counted {
 
   void add_input(const Ref<Value>& value) {
     if (std::ranges::find(inputs, value) == inputs.end()) inputs.push_back(value);
+    reads_gathered |= value->is_gathered_weight();
   }
 
   virtual void replay(Workspace& workspace) = 0;

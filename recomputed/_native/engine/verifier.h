@@ -69,14 +69,19 @@ class Verifier {
   // What dropped values would be rebuilt from, and the program can still write.
   std::vector<Ref<Value>> sources_in_place() const {
     auto sources = snapshot_of(table_.claimed_weights());
+    std::erase_if(sources, [](const auto& value) { return value->is_gathered_weight(); });
     for (const auto& value : table_.shared())
       if (value->claims() && (!value->recipe() || value->info->is_filled)) sources.push_back(value);
     return sources;
   }
 
   // A replay is about to read it.
-  void check_source(const Value& value, const Storage& storage) const {
-    if (value.source_checksum && !value.source_checksum->equals(device_, Checksum(device_, storage)))
+  void check_source(const Value& value, const Storage& storage) {
+    if (!value.source_checksum) return;
+    Checksum actual(device_, storage);
+    if (value.is_gathered_weight() && can_compare_later(*value.log))
+      compare_later(value, *value.source_checksum, std::move(actual));
+    else if (!value.source_checksum->equals(device_, actual))
       throw_python(host_.attr("source_was_written")(value.weight() ? value.weight()->owner : Tensor()));
   }
 
@@ -122,10 +127,8 @@ class Verifier {
     if (!value.proof) return;
     const Proof& proof = *value.proof;
     Checksum actual(device_, storage, proof.view ? &*proof.view : nullptr);
-    if (device_.is_accelerator && !has_hooked_weight(*value.log)) {
-      // Asking now would stall the host.
-      pairs_.emplace_back(proof.checksum, std::move(actual));
-      pending_.emplace_back(value.info, value.log);
+    if (can_compare_later(*value.log)) {
+      compare_later(value, proof.checksum, std::move(actual));
     } else if (proof.checksum.equals(device_, actual)) {
       matched_.insert(value.info->visit);
     } else {
@@ -195,6 +198,14 @@ class Verifier {
     });
   }
 
+  // Asking now would stall the host.
+  bool can_compare_later(Log& log) const { return device_.is_accelerator && !has_hooked_weight(log); }
+
+  void compare_later(const Value& value, const Checksum& expected, Checksum actual) {
+    pairs_.emplace_back(expected, std::move(actual));
+    pending_.emplace_back(value.info, value.log);
+  }
+
   bool has_hooked_weight(Log& log) const {
     if (!log.has_hooked_weight) {
       std::vector<Tensor> weights;
@@ -220,6 +231,7 @@ class Verifier {
   }
 
   [[noreturn]] void report(const Info& info, const Ref<Log>& log) {
+    if (info.label.is(Labels::get().weight)) throw_python(host_.attr("source_was_written")(py::none()));
     refuse(info);
     throw_python(host_.attr("mismatch")(info.to_python(), log->to_python()));
   }
@@ -233,6 +245,7 @@ class Verifier {
   void replay_and_compare(Value& value, int64_t room_bytes) {
     const Chain chain(value);
     auto is_away = [](const Value& input) {
+      if (input.is_gathered_weight()) return !input.weight()->is_in_window;
       return input.is(State::ARRIVING) || (input.is_in_tier() && !input.storage());
     };
     if (!chain || chain.any_recipe(&Recipe::is_region) || chain.any_input(is_away)) return;

@@ -1,4 +1,4 @@
-"""Guesses at what an optimizer will allocate, so that a loop that cannot fit is refused before it begins.
+"""Guesses at what an optimizer will allocate: for advice, and to refuse early a loop that cannot fit.
 
 Nothing else depends on these. An optimizer that is not listed is managed like any other.
 """
@@ -6,11 +6,13 @@ Nothing else depends on these. An optimizer that is not listed is managed like a
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from recomputed._budget.census import parts_of
 
 _Group = Mapping[str, Any]
 
@@ -66,6 +68,23 @@ def temporary_bytes(optimizer: Optimizer, group: _Group, parameter: torch.Tensor
     if not _author_of_step(optimizer).startswith("torch.optim."):
         return nbytes * 4 // min(parameter.element_size(), 4) * _QUANTIZED_TEMPORARIES
     return 0 if group.get("fused") else nbytes * _TEMPORARIES
+
+
+def bytes_to_come(given: Iterable[Optimizer], device: torch.device) -> tuple[int, int]:
+    """The state that these have yet to make, and the most that a step holds beside all state."""
+    state_bytes = most_bytes = 0
+    for optimizer, group in ((each, group) for each in given for group in each.param_groups):
+        sizes = {
+            w: sum(part.nbytes for part, _ in parts_of(w, device)) for w in group["params"] if w.requires_grad
+        }
+        new_bytes = sum(nbytes for weight, nbytes in sizes.items() if not optimizer.state.get(weight))
+        state_bytes += least_state_bytes(optimizer, group, new_bytes)
+        is_on_lists = group.get("foreach") or (device.type != "cpu" and group.get("foreach", False) is None)
+        temporaries = (temporary_bytes(optimizer, group, *each) for each in sizes.items())
+        most_bytes = max(
+            most_bytes, *temporaries, sum(sizes.values()) * bool(is_on_lists and not group.get("fused"))
+        )
+    return state_bytes, most_bytes
 
 
 def _author_of_step(optimizer: Optimizer) -> str:
