@@ -1,7 +1,11 @@
-"""A training loop that shares an asyncio loop with other work.
+"""Trains on rewards that take a while to arrive, as from a judge model, a test suite or a simulator.
 
-A task stands for a slow source of batches. It goes on fetching while backward runs, and the scheduler brings
-activations back while the loop waits for the labels.
+    forward | await the reward ............ | backward
+              ^ the scheduler replays here
+
+The step is held to less than half of its memory. `prefetch()` has the scheduler rebuild what it has dropped
+while the loop would otherwise be idle. The script trains with and without it, and prints the time that it
+saved.
 
     python examples/async_loop.py
 """
@@ -10,54 +14,62 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import statistics
+import time
 
 import torch
 from torch import Tensor, nn
 
-from recomputed import MemoryBudget, PrefetchEvent, RecomputeScheduler
+from recomputed import MemoryBudget, RecomputeScheduler
 
-STEPS, ROWS, WIDTH = 5, 512, 256
-
-
-async def fetch_batches(batches: asyncio.Queue[Tensor]) -> None:
-    for _ in range(STEPS):
-        await asyncio.sleep(0.01)
-        await batches.put(torch.randn(ROWS, WIDTH))
+STEPS, MICROBATCHES, ROWS, WIDTH, ACTIONS = 10, 4, 1024, 256, 4
+BUDGET = MemoryBudget(activations="36MiB")
 
 
-async def fetch_labels(batch: Tensor) -> Tensor:
-    await asyncio.sleep(0.02)
-    return batch.roll(1, dims=1)
+async def judge(states: Tensor, actions: Tensor) -> Tensor:
+    """Stands for a call to a server. The right action names the largest of the first features."""
+    await asyncio.sleep(0.03)
+    return (actions == states[:, :ACTIONS].argmax(1)).float()
+
+
+async def train(*, prefetches: bool) -> tuple[list[float], list[float]]:
+    """Return each step's mean reward and seconds."""
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(8)]
+    policy = nn.Sequential(*layers, nn.Linear(WIDTH, ACTIONS))
+    optimizer = torch.optim.Adam(policy.parameters(), lr=1e-3)
+    mean_rewards, seconds = [], []
+    with contextlib.closing(RecomputeScheduler(BUDGET)) as scheduler:
+        for batch in torch.randn(STEPS, MICROBATCHES, ROWS, WIDTH):
+            start, rewards = time.perf_counter(), []
+            async with scheduler:
+                episodes = []
+                for states in batch:
+                    choice = torch.distributions.Categorical(logits=policy(states))
+                    episodes.append((states, actions := choice.sample(), choice.log_prob(actions)))
+                for states, actions, log_probabilities in episodes:
+                    if prefetches:
+                        scheduler.prefetch()  # It works in the background, until backward begins.
+                    rewards.append(reward := await judge(states, actions))
+                    await scheduler.backward(-((reward - reward.mean()) * log_probabilities).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            mean_rewards.append(torch.cat(rewards).mean().item())
+            seconds.append(time.perf_counter() - start)
+    return mean_rewards, seconds
 
 
 async def main() -> None:
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(8))
+    rewards, seconds = await train(prefetches=True)
+    same_rewards, slower_seconds = await train(prefetches=False)
+    assert rewards == same_rewards
+    print(f"The mean reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}.")
+    # The scheduler learns in its first steps.
+    fast, slow = (statistics.median(each[STEPS // 2 :]) * 1000 for each in (seconds, slower_seconds))
+    print(
+        f"A step takes {fast:.0f} ms with prefetch() and {slow:.0f} ms without. That saves {slow - fast:.0f} "
+        "ms."
     )
-    optimizer = torch.optim.Adam(model.parameters())
-    batches: asyncio.Queue[Tensor] = asyncio.Queue(maxsize=2)
-    events: list[PrefetchEvent] = []
-
-    async def on_prefetch(event: PrefetchEvent) -> None:
-        events.append(event)
-
-    with contextlib.closing(RecomputeScheduler(MemoryBudget(activations="5MiB", disk="64MiB"))) as scheduler:
-        scheduler.register_prefetch_hook(on_prefetch)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(fetch_batches(batches))
-            for step in range(1, STEPS + 1):
-                batch = await batches.get()
-                async with scheduler:
-                    output = model(batch)
-                    labels, _ = await asyncio.gather(fetch_labels(batch), scheduler.prefetch())
-                    loss = nn.functional.mse_loss(output, labels)
-                    await scheduler.backward(loss)
-                optimizer.step()
-                optimizer.zero_grad()
-                print(f"step {step}  loss {loss.item():.4f}  {len(events)} tensors brought back")
-                events.clear()
-        print(f"\n{scheduler.report()}")
 
 
 if __name__ == "__main__":

@@ -121,16 +121,6 @@ class RecomputeScheduler:
             block.depth -= 1
             return
         try:
-            self._end_block(block, error)
-        except Exception as own_error:
-            if error is not None or not self._steps.is_rehearsal:
-                ranks.after_failure(own_error, block)
-            raise
-        if isinstance(error, Exception):
-            ranks.after_failure(error, block)
-
-    def _end_block(self, block: Block, error: BaseException | None) -> None:
-        try:
             hooks.close_block(block)
             block.end(error)
             if error is None and not block.is_async:
@@ -139,7 +129,11 @@ class RecomputeScheduler:
             # Ctrl-C may have cut either call short, and both can be repeated.
             hooks.close_block(block)
             block.end(interruption)
+            # A rehearsal fails only at its end, when all ranks have got there.
+            if error is not None or not self._steps.is_rehearsal:
+                ranks.after_failure(interruption, block)
             raise
+        ranks.after_failure(error, block)
 
     async def __aenter__(self) -> Self:
         self._steps.listeners.use_running_loop()

@@ -13,6 +13,7 @@ from examples.benchmarks import (
     floors,
     gpu,
     growth,
+    isolation,
     managed,
     overhead,
     parity,
@@ -23,12 +24,11 @@ from examples.benchmarks import (
 from examples.benchmarks.frontier import command as frontier
 from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.results import Family, Frontier, Point
+from examples.benchmarks.methods import Plain, Scheduled
 from examples.benchmarks.modelled import command as modelled
 from examples.benchmarks.steps import command as steps
-from recomputed._demo import isolation
-from recomputed._demo.methods import Plain, Scheduled
-from recomputed._demo.timing import time_methods
-from recomputed._demo.workload import Workload
+from examples.benchmarks.timing import time_methods
+from examples.benchmarks.workload import Workload
 
 pytest.importorskip("transformers")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from examples.benchmarks.fine_tuning import WORKLOADS
-from recomputed._demo.methods import Plain, Scheduled
+from examples.benchmarks.methods import Plain, Scheduled
 
 # bitsandbytes and Dynamo use deprecated parts of torch, and Dynamo reads `.grad` of its inputs.
 pytestmark = pytest.mark.filterwarnings(

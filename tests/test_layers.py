@@ -28,7 +28,8 @@ LAYERS = [
     ["_scheduler"],
     ["_estimate"],
     ["__init__"],
-    ["integrations", "_demo"],
+    ["integrations", "_demo", "_modelled"],
+    ["_forecast"],
     ["__main__"],
 ]
 LEVELS = {layer: level for level, line in enumerate(LAYERS) for layer in line}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from recomputed._demo.devices import describe_hardware
-from recomputed._demo.table import markdown_table
+from examples.benchmarks.hardware import describe_hardware
+from examples.benchmarks.table import markdown_table
 
 
 def make_parser(description: str | None, rounds: int = 25) -> argparse.ArgumentParser:

@@ -20,10 +20,10 @@ from examples.benchmarks.measuring import (
     required,
     same_gradients,
 )
+from examples.benchmarks.methods import Plain, Scheduled
 from examples.benchmarks.models import LAYERS, build_llama
-from recomputed._demo.methods import Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
 
 FACTOR = 10
 

@@ -10,13 +10,13 @@ from functools import partial
 
 import recomputed
 from examples.benchmarks.cli import make_parser, print_table
+from examples.benchmarks.isolation import MALLOC_FOR_TIME
 from examples.benchmarks.measuring import CONTROL, PLAIN, attempt, measure_time, required
+from examples.benchmarks.methods import Method, Plain, Scheduled
 from examples.benchmarks.models import WORKLOADS
-from recomputed._demo.isolation import MALLOC_FOR_TIME
-from recomputed._demo.methods import Method, Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
-from recomputed._demo.workload import Build, Workload
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
+from examples.benchmarks.workload import Build, Workload
 
 TIGHTER = 1.15
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from examples.benchmarks.fused import fuse
 from examples.benchmarks.models import LAYERS, REFERENCE, build_llama
-from recomputed._demo.workload import Workload
+from examples.benchmarks.workload import Workload
 
 
 def _layers(tiny: bool) -> int:

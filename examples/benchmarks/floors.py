@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from examples.benchmarks.cli import make_parser, print_table
 from examples.benchmarks.measuring import PLAIN, measure_time
+from examples.benchmarks.methods import Method, Plain, Runner, run_step
 from examples.benchmarks.models import build_llama
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
+from examples.benchmarks.workload import Workload
 from offload import Store, device_for
-from recomputed._demo.methods import Method, Plain, Runner, run_step
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
-from recomputed._demo.workload import Workload
 
 REQUEST_MIB = 16
 

@@ -20,15 +20,16 @@ import torch
 from torch import Tensor, nn
 
 from examples.benchmarks.cli import make_parser, sameness
+from examples.benchmarks.hardware import describe_hardware
+from examples.benchmarks.isolation import MALLOC_DEFAULT
 from examples.benchmarks.measuring import GPU_SETTLING_STEPS, PLAIN, attempt, required
+from examples.benchmarks.methods import Method, Plain, Scheduled
+from examples.benchmarks.peak import MiB, watch_peak
 from examples.benchmarks.peers import PartlyCheckpointed, SavedOnCpu
+from examples.benchmarks.workload import Build, Workload
 from recomputed import Report
-from recomputed._demo.decoder import TINY_DECODER, DecoderSize, build_decoder
-from recomputed._demo.devices import default_device, describe_hardware, deterministic_kernels, parse_device
-from recomputed._demo.isolation import MALLOC_DEFAULT
-from recomputed._demo.methods import Method, Plain, Scheduled
-from recomputed._demo.peak import MiB, watch_peak
-from recomputed._demo.workload import Build, Workload
+from recomputed._demo.decoder import TINY_DECODER, DecoderSize, build_with_batch
+from recomputed._demo.devices import default_device, deterministic_kernels, parse_device
 
 SIZES = {
     "full": DecoderSize(
@@ -71,7 +72,8 @@ class Adapted(nn.Module):
 
 
 def build(kind: str, size: DecoderSize, device: torch.device) -> Workload:
-    workload = build_decoder(size, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    model, tokens = build_with_batch(size, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    workload = Workload(model, list(model.blocks), model, tokens, tokens[:1, :9])
     if kind == "lora":
         workload.model.requires_grad_(False)
         for block in workload.layers:

@@ -14,14 +14,14 @@ from functools import partial
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.measuring import PLAIN
+from examples.benchmarks.methods import Plain, Scheduled
 from examples.benchmarks.models import build_llama_of
 from examples.benchmarks.overhead import SIZE
-from recomputed._demo import isolation
-from recomputed._demo.methods import Plain, Scheduled
-from recomputed._demo.timing import paired_ratio, time_methods
-from recomputed._demo.trial import run_trial
+from examples.benchmarks.timing import paired_ratio, time_methods
+from examples.benchmarks.trial import run_trial
 
 LAYERS = (24, 240, 1400)
 _HEADER = ["Layers", "Ops in the forward", "Plain ms", "Time", "Added µs an op", "Gradients"]

@@ -18,15 +18,15 @@ from functools import partial
 
 import torch
 
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.measuring import CONTROL, PLAIN
+from examples.benchmarks.methods import Checkpointed, Plain, Scheduled
 from examples.benchmarks.models import REFERENCE, build_llama_of
+from examples.benchmarks.peak import MiB, resident_bytes, watch_peak
+from examples.benchmarks.timing import interleave, paired_ratio
 from recomputed import MemoryBudget, RecomputeScheduler
-from recomputed._demo import isolation
 from recomputed._demo.decoder import TINY_DECODER
-from recomputed._demo.methods import Checkpointed, Plain, Scheduled
-from recomputed._demo.peak import MiB, resident_bytes, watch_peak
-from recomputed._demo.timing import interleave, paired_ratio
 
 SIZE = replace(REFERENCE, hidden=768, intermediate=2048, heads=12)
 _MEMORY_STEPS = 3

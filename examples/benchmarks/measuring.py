@@ -8,13 +8,13 @@ from functools import partial
 from typing import TypeVar
 
 import recomputed
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import progress
+from examples.benchmarks.methods import Method
+from examples.benchmarks.timing import time_methods
+from examples.benchmarks.trial import Trial, run_trial
+from examples.benchmarks.workload import Build
 from offload.errors import is_out_of_memory
-from recomputed._demo import isolation
-from recomputed._demo.methods import Method
-from recomputed._demo.timing import time_methods
-from recomputed._demo.trial import Trial, run_trial
-from recomputed._demo.workload import Build
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from examples.benchmarks.workload import Workload
 from recomputed._demo.decoder import TINY_DECODER, DecoderSize
-from recomputed._demo.workload import Workload
 
 LAYERS = 12
 REFERENCE = DecoderSize(

@@ -17,17 +17,17 @@ from typing import ClassVar
 
 import torch
 
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, sameness
+from examples.benchmarks.hardware import describe_hardware
 from examples.benchmarks.measuring import CONTROL, PLAIN
+from examples.benchmarks.methods import Method, Plain, Runner, Scheduled
 from examples.benchmarks.models import build_llama_of
 from examples.benchmarks.peers import PartlyCheckpointed
-from recomputed._demo import isolation
+from examples.benchmarks.timing import paired_ratio, time_methods
+from examples.benchmarks.trial import run_trial
+from examples.benchmarks.workload import Workload
 from recomputed._demo.decoder import DecoderSize
-from recomputed._demo.devices import describe_hardware
-from recomputed._demo.methods import Method, Plain, Runner, Scheduled
-from recomputed._demo.timing import paired_ratio, time_methods
-from recomputed._demo.trial import run_trial
-from recomputed._demo.workload import Workload
 
 SIZE = DecoderSize(24, hidden=32, intermediate=64, heads=2, vocabulary=64, sequences=1, length=16)
 FEWEST_TOKENS = 9

@@ -12,6 +12,7 @@ from functools import partial
 
 from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.fine_tuning import WORKLOADS
+from examples.benchmarks.isolation import MALLOC_FOR_MEMORY
 from examples.benchmarks.measuring import (
     CONTROL,
     PLAIN,
@@ -21,12 +22,11 @@ from examples.benchmarks.measuring import (
     required,
     same_gradients,
 )
-from recomputed._demo.isolation import MALLOC_FOR_MEMORY
-from recomputed._demo.methods import Checkpointed, Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
-from recomputed._demo.trial import Trial, run_trial
-from recomputed._demo.workload import Build
+from examples.benchmarks.methods import Checkpointed, Plain, Scheduled
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
+from examples.benchmarks.trial import Trial, run_trial
+from examples.benchmarks.workload import Build
 
 _MARGIN = 1.1
 _TRIES = 4

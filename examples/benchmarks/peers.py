@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from recomputed._demo.methods import LayerWrapping, Method, Runner, Wrapper, run_step, torch_checkpoint
-from recomputed._demo.workload import Workload
+from examples.benchmarks.methods import LayerWrapping, Method, Runner, Wrapper, run_step, torch_checkpoint
+from examples.benchmarks.workload import Workload
 
 _aten = torch.ops.aten
 _DEAR_OPS = {

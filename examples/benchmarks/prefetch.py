@@ -1,134 +1,143 @@
-"""How much replay time does `prefetch()` hide while a pipeline stage waits for its gradient?
+"""What the queue gains in a loop that waits, against the plain loop and against torch's checkpoint.
 
-    forward | wait, as long as a plain forward | backward
-                                               ^ the gradient arrives, and the clock starts
+labels     forward | await 20 ms | backward, under asyncio, with a disk
+in flight  four forwards | wait | backward 0 | wait | backward 1 ..., with room for one and a half graphs
 
-A policy drops every activation, under a budget with room to rebuild them all. The replay time is what that
-adds to the backward of a scheduler that keeps everything. A prefetch that outlasts the wait is on the clock.
+Each of the four waits is as long as a plain forward, and a prefetch that outlasts it is on the clock. The
+share that is hidden is that of the replay time which the same budget costs with no prefetch.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
+from torch import nn
+
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, sameness
 from examples.benchmarks.measuring import CONTROL, PLAIN
+from examples.benchmarks.methods import Checkpointed, Scheduled
 from examples.benchmarks.models import build_llama
-from recomputed import CheckpointPolicy, MemoryBudget, RecomputeScheduler
-from recomputed._demo import isolation
-from recomputed._demo.methods import Scheduled
-from recomputed._demo.timing import interleave, paired_ratio
-from recomputed._demo.workload import Workload
+from examples.benchmarks.timing import interleave, paired_ratio
+from examples.benchmarks.workload import Workload
+from recomputed import MemoryBudget, RecomputeScheduler
 
-KEPT = "scheduler, all kept"
-ON_DEMAND = "all dropped"
-PREFETCHED = "all dropped, prefetch()"
+CHECKPOINTED, KEPT, ON_DEMAND, PREFETCHED = (
+    "checkpoint, every layer",
+    "scheduler, with room to spare",
+    "scheduler, no prefetch",
+    "scheduler, with prefetch()",
+)
+GRAPHS, ROOM_IN_GRAPHS, LABEL_SECONDS = 4, 1.5, 0.02
 
-
-@dataclass
-class Stage:
-    workload: Workload
-    wait_seconds: float
-    scheduler: RecomputeScheduler | None = None
-    prefetch: bool = False
-    gradient_digests: set[str] = field(default_factory=set)
-
-    def step(self) -> float:
-        """The seconds from the gradient's arrival to the end of backward."""
-        self.workload.reset()
-        with self.scheduler or contextlib.nullcontext():
-            loss = self.workload.forward()
-            arrival = time.perf_counter() + self.wait_seconds
-            if self.scheduler and self.prefetch:
-                self.scheduler.prefetch().wait()
-            time.sleep(max(0, arrival - time.perf_counter()))
-            loss.backward()
-            seconds = time.perf_counter() - arrival
-        self.gradient_digests.add(self.workload.gradient_digest())
-        return seconds
+Step = Callable[[RecomputeScheduler | None, bool], None]
 
 
-@dataclass(frozen=True)
-class Outcome:
-    seconds: list[float]
-    identical: bool
-    replays: str
+def labels(tiny: bool, stack: contextlib.ExitStack) -> tuple[Workload, Step, MemoryBudget]:
+    layers = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(8)]
+    model, batch = nn.Sequential(*layers), torch.randn(512, 256)
+    loop = stack.enter_context(asyncio.Runner())
+
+    async def fetch_labels() -> torch.Tensor:
+        await asyncio.sleep(LABEL_SECONDS)
+        return batch.roll(1, dims=1)
+
+    async def step(scheduler: RecomputeScheduler | None, prefetches: bool) -> None:
+        async with scheduler or contextlib.nullcontext():
+            output = model(batch)
+            wanted, *_ = await asyncio.gather(fetch_labels(), *([scheduler.prefetch()] if prefetches else []))
+            loss = nn.functional.mse_loss(output, wanted)
+            await scheduler.backward(loss) if scheduler else loss.backward()
+
+    workload = Workload(model, layers, lambda x: model(x).sum(), batch, batch)
+    return workload, lambda *how: loop.run(step(*how)), MemoryBudget(activations="5MiB", disk="64MiB")
 
 
-def measure(tiny: bool, rounds: int) -> tuple[float, dict[str, Outcome]]:
-    """The length of the wait, and each kind of stage's outcome."""
-    workload = build_llama(tiny)
+def in_flight(tiny: bool, stack: contextlib.ExitStack) -> tuple[Workload, Step, MemoryBudget]:
+    workload = build_llama(tiny, layers=4)
     workload.warm_up()
     wait_seconds = statistics.median(workload.timed(workload.forward)[1] for _ in range(7))
+
+    def step(scheduler: RecomputeScheduler | None, prefetches: bool) -> None:
+        with scheduler or contextlib.nullcontext():
+            for loss in [workload.forward() for _ in range(GRAPHS)]:
+                arrival = time.perf_counter() + wait_seconds
+                if prefetches:
+                    scheduler.prefetch().wait()
+                time.sleep(max(0, arrival - time.perf_counter()))
+                loss.backward()
+
+    return workload, step, MemoryBudget(activations=int(ROOM_IN_GRAPHS * workload.saved_bytes()))
+
+
+LOOPS = {"labels": labels, "in flight": in_flight}
+
+
+def measure(name: str, tiny: bool, rounds: int) -> tuple[dict[str, list[float]], dict[str, list[str]]]:
+    """Each method's seconds, and its other cells."""
     with contextlib.ExitStack() as stack:
-
-        def scheduler(choice: CheckpointPolicy) -> RecomputeScheduler:
-            made = RecomputeScheduler(MemoryBudget(activations="1GiB"), policy=lambda saved: choice)
-            return stack.enter_context(contextlib.closing(made))
-
-        stage = partial(Stage, workload, wait_seconds)
-        stages = {
-            PLAIN: stage(),
-            CONTROL: stage(),
-            KEPT: stage(scheduler(CheckpointPolicy.PREFER_SAVE)),
-            ON_DEMAND: stage(scheduler(CheckpointPolicy.PREFER_RECOMPUTE)),
-            PREFETCHED: stage(scheduler(CheckpointPolicy.PREFER_RECOMPUTE), prefetch=True),
+        workload, step, budget = LOOPS[name](tiny, stack)
+        budgets = {KEPT: MemoryBudget(activations="16GiB"), ON_DEMAND: budget, PREFETCHED: budget}
+        schedulers = {
+            m: stack.enter_context(contextlib.closing(RecomputeScheduler(b))) for m, b in budgets.items()
         }
-        for settling in stages.values():
-            for _ in range(Scheduled.settling_steps if settling.scheduler else 1):
-                settling.step()
-        seconds = interleave({name: stage.step for name, stage in stages.items()}, rounds)
-        return wait_seconds, {name: _outcome(stages[name], stages[PLAIN], seconds[name]) for name in stages}
+        digests: dict[str, set[str]] = {m: set() for m in (PLAIN, CONTROL, CHECKPOINTED, *budgets)}
 
+        def timed(method: str) -> float:
+            workload.reset()
+            with Checkpointed().applied(workload) if method == CHECKPOINTED else contextlib.nullcontext():
+                start = time.perf_counter()
+                step(schedulers.get(method), method == PREFETCHED)
+                seconds = time.perf_counter() - start
+            digests[method].add(workload.gradient_digest())
+            return seconds
 
-def _outcome(stage: Stage, plain: Stage, seconds: list[float]) -> Outcome:
-    report = stage.scheduler.report() if stage.scheduler else None
-    replays = f"{report.replays_ahead} / {report.replays_on_demand}" if report else ""
-    return Outcome(seconds, len(stage.gradient_digests | plain.gradient_digests) == 1, replays)
+        for method in digests:
+            for _ in range(Scheduled.settling_steps if method in (ON_DEMAND, PREFETCHED) else 2):
+                timed(method)
+        seconds = interleave({method: partial(timed, method) for method in digests}, rounds)
+        reports = {method: scheduler.report() for method, scheduler in schedulers.items()}
+        replays = {method: f"{r.replays_ahead} / {r.replays_on_demand}" for method, r in reports.items()}
+        return seconds, {
+            m: [replays.get(m, ""), sameness(len(digests[m] | digests[PLAIN]) == 1)] for m in digests
+        }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser(__doc__).parse_args(argv)
-    run = partial(measure, args.tiny, args.rounds)
-    wait_seconds, outcomes = isolation.in_fresh_process(run, isolation.MALLOC_FOR_TIME)
-    rows = [
-        [
-            name,
-            f"{statistics.median(outcome.seconds) * 1000:.1f}",
-            f"{paired_ratio(outcome.seconds, outcomes[PLAIN].seconds):.3f}",
-            outcome.replays,
-            sameness(outcome.identical),
+    parser = make_parser(__doc__)
+    parser.add_argument("--loop", action="append", choices=LOOPS, help="can be repeated (default: both)")
+    args, are_identical = parser.parse_args(argv), True
+    for name in args.loop or LOOPS:
+        run = partial(measure, name, args.tiny, args.rounds)
+        seconds, cells = isolation.in_fresh_process(run, isolation.MALLOC_FOR_TIME)
+        rows = [
+            [
+                method,
+                f"{statistics.median(own) * 1000:.1f}",
+                f"{paired_ratio(own, seconds[PLAIN]):.3f}",
+                *cells[method],
+            ]
+            for method, own in seconds.items()
         ]
-        for name, outcome in outcomes.items()
-    ]
-    header = [
-        "Method",
-        "ms after the gradient arrives",
-        "Over plain",
-        "Replays ahead / on demand",
-        "Gradients",
-    ]
-    print_table(
-        f"A gradient that arrives {wait_seconds * 1000:.0f} ms late, {args.rounds} rounds", header, rows
-    )
-
-    def saving(name: str) -> float:
-        pairs = zip(outcomes[ON_DEMAND].seconds, outcomes[name].seconds, strict=True)
-        return statistics.median(slow - fast for slow, fast in pairs)
-
-    replay_seconds = saving(KEPT)
-    if replay_seconds > 0:
-        hidden = saving(PREFETCHED) / replay_seconds
-        print(f"`prefetch()` hides {hidden:.0%} of {replay_seconds * 1000:.0f} ms of replay.")
-    else:
-        print("The replay time is lost in the noise, so `prefetch()` cannot be measured.")
-    return 0 if all(outcome.identical for outcome in outcomes.values()) else 1
+        header = ["Method", "ms", "Time", "Replays ahead / on demand", "Gradients"]
+        print_table(f"{name}, {args.rounds} rounds", header, rows)
+        are_identical &= all(row[-1] == sameness(True) for row in rows)
+        cost, saving = (
+            statistics.median(
+                slow - fast for slow, fast in zip(seconds[ON_DEMAND], seconds[other], strict=True)
+            )
+            for other in (KEPT, PREFETCHED)
+        )
+        if name == "in flight" and cost > 0:
+            print(f"`prefetch()` hides {saving / cost:.0%} of {cost * 1000:.0f} ms of replay.\n")
+    return 0 if are_identical else 1
 
 
 if __name__ == "__main__":

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, TypeVar
 
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, progress, sameness
+from examples.benchmarks.isolation import MALLOC_DEFAULT
 from examples.benchmarks.measuring import CONTROL, PLAIN
+from examples.benchmarks.methods import Checkpointed, Method, Plain, Runner, Scheduled
 from examples.benchmarks.models import build_llama
-from recomputed._demo import isolation
-from recomputed._demo.isolation import MALLOC_DEFAULT
-from recomputed._demo.methods import Checkpointed, Method, Plain, Runner, Scheduled
-from recomputed._demo.peak import MiB, Peak, resident_bytes, watch_peak
-from recomputed._demo.timing import interleave, paired_ratio
-from recomputed._demo.workload import Build, Workload
+from examples.benchmarks.peak import MiB, Peak, resident_bytes, watch_peak
+from examples.benchmarks.timing import interleave, paired_ratio
+from examples.benchmarks.workload import Build, Workload
 
 T = TypeVar("T")
 

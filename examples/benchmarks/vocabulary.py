@@ -23,11 +23,11 @@ from examples.benchmarks.measuring import (
     required,
     same_gradients,
 )
+from examples.benchmarks.methods import Method, Plain, Scheduled
 from examples.benchmarks.models import REFERENCE, build_llama_of
-from recomputed._demo.methods import Method, Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
-from recomputed._demo.workload import Workload
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
+from examples.benchmarks.workload import Workload
 
 _NARROW = replace(REFERENCE, layers=2, hidden=32, intermediate=64, heads=2)
 _MODELS = {

@@ -7,29 +7,27 @@ downloaded. The exit status is 1 if any gradient differs from plain autograd's.
 from __future__ import annotations
 
 import argparse
+import multiprocessing
+import os
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-import recomputed
-from recomputed._demo import isolation
-from recomputed._demo.decoder import TINY_DECODER, DecoderSize, build_decoder
-from recomputed._demo.devices import default_device, describe_hardware, parse_device
-from recomputed._demo.methods import Checkpointed, Method, Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.table import markdown_table
-from recomputed._demo.timing import paired_ratio, time_methods
-from recomputed._demo.trial import Trial, run_trial
-from recomputed._demo.workload import Build
+import torch
+
+from recomputed import BudgetError, MemoryBudget
+from recomputed._demo.decoder import TINY_DECODER, DecoderSize
+from recomputed._demo.devices import default_device, parse_device
+from recomputed._demo.run import STEPS, WAYS, Outcome, Run, train
 from recomputed._native.build import BuildError
 
 _CPU_SIZE = DecoderSize(8, hidden=256, intermediate=704, heads=4, vocabulary=256, sequences=2, length=384)
 # A GPU would spend a step of the size above waiting for Python.
 _GPU_SIZE = DecoderSize(12, hidden=768, intermediate=2048, heads=12, vocabulary=256, sequences=4, length=1024)
-_LEARNING_RATE = 0.5
-_STEPS = 4
 _ROUNDS = 5
+_MIB = 1 << 20
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,76 +35,75 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     on_cpu = args.device.type == "cpu"
     size = TINY_DECODER if args.tiny else _CPU_SIZE if on_cpu else _GPU_SIZE
-    build = partial(build_decoder, size, args.device)
-
-    budget = {"activations": args.activations or _about_one_layer(size)}
+    limits = {"activations": args.activations or _about_one_layer(size)}
     if on_cpu:
-        budget["disk"] = "1GiB"
+        limits["disk"] = "1GiB"
     if args.disk_dir is not None:
-        budget["disk_dir"] = args.disk_dir
+        limits["disk_dir"] = args.disk_dir
     try:
-        recomputed.MemoryBudget(**budget)
+        budget = MemoryBudget(**limits)
     except ValueError as error:
         parser.error(str(error))
-
-    scheduled = Scheduled(budget)
-    print(f"A transformer with {size}, on {describe_hardware(args.device)}.")
-    print(f"The scheduler's budget: {scheduled}.\n")
+    print(f"A transformer with {size}, on {args.device}, with torch {torch.__version__}.")
+    print(f"The scheduler's budget: {', '.join(f'{name}={value}' for name, value in limits.items())}.\n")
     try:
-        return compare(build, {"plain": Plain(), "checkpointed": Checkpointed(), "scheduled": scheduled})
-    except (recomputed.BudgetError, BuildError) as error:
+        return _compare(size, args.device, budget)
+    except (BudgetError, BuildError) as error:
         print(f"\n{type(error).__name__}: {error}", file=sys.stderr)
         return 2
 
 
-def compare(build: Build, methods: Mapping[str, Method]) -> int:
-    """Print how the methods compare with the first of them, and return the exit status."""
-    trials: dict[str, Trial] = {}
-    for name, method in methods.items():
-        print(f"{name:<12} loss", end="", flush=True)
-        train = partial(run_trial, build, method, _STEPS, _LEARNING_RATE)
-        trials[name] = isolation.in_fresh_process(train, isolation.MALLOC_FOR_MEMORY)
-        print(flush=True)
-    entries = {name: (build, method) for name, method in methods.items()}
-    seconds = isolation.in_fresh_process(partial(time_methods, entries, _ROUNDS), isolation.MALLOC_FOR_TIME)
+def _compare(*setting: Any) -> int:
+    outcomes = {}
+    for way in WAYS:
+        print(f"{way:<12} loss", end="", flush=True)
+        outcomes[way] = _train_apart(way, *setting)
+        print()
+    runs = {way: Run(way, *setting) for way in WAYS}
+    # In turns, since a machine's speed drifts. The scheduler learns in its first steps.
+    rounds = [{way: run.step()[1] for way, run in runs.items()} for _ in range(STEPS + _ROUNDS)][STEPS:]
+    different = [way for way in WAYS if outcomes[way].digest != outcomes["plain"].digest]
 
-    baseline = next(iter(methods))
-    expected = trials[baseline].gradient_digests
-    different = [name for name, trial in trials.items() if trial.gradient_digests != expected]
-    rows = [
-        [
-            name,
-            f"{trial.peak.above_idle_bytes / MiB:.0f}",
-            f"{statistics.median(seconds[name]) * 1000:.0f}",
-            f"{paired_ratio(seconds[name], seconds[baseline]):.2f}",
-            "" if name == baseline else "DIFFERENT" if name in different else "identical",
-        ]
-        for name, trial in trials.items()
-    ]
-    for trial in trials.values():
-        if trial.report is not None:
-            print(f"\nThe scheduler's last step:\n{trial.report}")
-    print("\n" + markdown_table(["Method", "Peak MiB", "Step ms", f"Time / {baseline}", "Gradients"], rows))
-    print(f"\nPeak: above the idle model, first step included, from {trials[baseline].peak.source}.")
+    print(f"\nThe scheduler's last step:\n{outcomes['scheduled'].report}\n")
+    rows = [("Method", "Peak MiB", "Step ms", "Time / plain", "Gradients"), ("-" * 12,) * 5]
+    for way in WAYS:
+        seconds, ratio = (statistics.median(r[way] / r.get(by, 1) for r in rounds) for by in ("", "plain"))
+        verdict = "" if way == "plain" else "DIFFERENT" if way in different else "identical"
+        rows.append(
+            (way, f"{outcomes[way].peak_bytes / _MIB:.0f}", f"{seconds * 1e3:.0f}", f"{ratio:.2f}", verdict)
+        )
+    for row in rows:
+        print("| " + " | ".join(cell.ljust(12) for cell in row) + " |")
+    print("\nPeak: above the idle model, first step included, each in a process of its own.")
     print(f"Time: median of {_ROUNDS} interleaved rounds, so expect a few percent of noise.")
     if different:
-        print(f"Gradients differ from {baseline} in: {', '.join(different)}.", file=sys.stderr)
+        print(f"Gradients differ from plain in: {', '.join(different)}.", file=sys.stderr)
         return 1
-    print(f"Gradients: identical bit for bit in all {_STEPS} steps.")
+    print(f"Gradients: identical bit for bit in all {STEPS} steps.")
     return 0
+
+
+def _train_apart(way: str, *setting: Any) -> Outcome:
+    # With this, glibc returns each freed tensor at once. It reads it only when a process starts.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    # Without NumPy, torch would repeat this warning in every process.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(train, way, *setting).result()
 
 
 def _about_one_layer(size: DecoderSize) -> str:
     """A little more than one layer saves in fp32, which checkpointing also holds while it replays one."""
     layer_bytes = 4 * size.sequences * size.length * (10 * size.hidden + 4 * size.intermediate)
-    return f"{round(1.25 * layer_bytes / MiB)}MiB"
+    return f"{round(1.25 * layer_bytes / _MIB)}MiB"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m recomputed",
         description=__doc__,
-        epilog="`python -m recomputed build` only compiles the engine.",
+        epilog="`python -m recomputed forecast` says what will fit on a card, and "
+        "`python -m recomputed build` only compiles the engine.",
     )
     parser.add_argument(
         "--device",

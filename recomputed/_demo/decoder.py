@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recomputed._demo.workload import Workload
-
 
 @dataclass(frozen=True)
 class DecoderSize:
@@ -85,13 +83,12 @@ class Decoder(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def build_decoder(
+def build_with_batch(
     size: DecoderSize, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-) -> Workload:
-    """A decoder that is to learn counting, which takes few enough steps to watch."""
+) -> tuple[Decoder, Tensor]:
+    """The decoder is to learn counting, which takes few enough steps to watch."""
     torch.manual_seed(0)
     with torch.device(device):
         model = Decoder(size).to(dtype)
         starts = torch.randint(size.vocabulary, (size.sequences, 1))
-        tokens = (starts + torch.arange(size.length + 1)) % size.vocabulary
-    return Workload(model, list(model.blocks), model, tokens, tokens[:1, :9])
+        return model, (starts + torch.arange(size.length + 1)) % size.vocabulary

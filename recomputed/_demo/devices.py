@@ -1,14 +1,12 @@
-"""Naming a device on the command line, describing it, and getting repeatable results from it."""
+"""Naming a device on the command line, and getting repeatable results from it."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import os
-import platform
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -31,21 +29,6 @@ def parse_device(text: str) -> torch.device:
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def describe_hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{_processor_name()}, {torch.get_num_threads()} threads"
-    return f"{name}, {platform.system()}, torch {torch.__version__}"
-
-
-def _processor_name() -> str:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return match[1]
-    return platform.processor() or platform.machine()
 
 
 @contextlib.contextmanager

@@ -167,8 +167,10 @@ def before_block(listeners: Listeners) -> None:
         _watch.enter(listeners)
 
 
-def after_failure(error: Exception, block: Block) -> None:
+def after_failure(error: BaseException | None, block: Block) -> None:
     """Raises, if the true cause is another rank's."""
+    if not isinstance(error, Exception):
+        return
     if groups.has_other_ranks() and (cause := _watch.settle(error, block.involves_other_ranks)) is not None:
         raise cause from error
 

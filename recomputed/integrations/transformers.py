@@ -18,11 +18,12 @@ from transformers import PreTrainedModel, Trainer
 
 import offload
 import recomputed
-from recomputed import RecomputeScheduler
+from recomputed import Estimate, RecomputeScheduler
 from recomputed._compat import patches
+from recomputed.integrations import _trainer_step
 from recomputed.integrations._adapting import check_scheduler, figures, mapped_loading, wrap_method
 
-__all__ = ["attach", "use_regions"]
+__all__ = ["attach", "estimate", "use_regions"]
 
 # Where `transformers` keeps the function that a module checkpoints itself with.
 _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -39,8 +40,7 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
     trainer's models go to `scheduler.manage` at once, which moves them to the trainer's device, and its
     optimizer follows as soon as it exists.
     """
-    if not isinstance(trainer, Trainer):
-        raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}.")
+    _check_trainer(trainer)
     check_scheduler(scheduler, manage)
     managed: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -83,6 +83,18 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
     wrap_method(trainer, "_load_optimizer_and_scheduler", load)
     wrap_method(trainer, "training_step", training_step)
     wrap_method(trainer, "log", log)
+
+
+def estimate(trainer: Trainer, *, progress: bool = True) -> Estimate:
+    """`recomputed.estimate` for the trainer's longest batch, with its optimizer. It changes nothing."""
+    _check_trainer(trainer)
+    with _trainer_step.prepared(trainer, use_regions, progress=progress) as step:
+        return recomputed.estimate(step, progress=progress)
+
+
+def _check_trainer(trainer: object) -> None:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}.")
 
 
 def _move_if_it_fits(

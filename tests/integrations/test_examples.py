@@ -5,7 +5,9 @@ import contextlib
 import pytest
 import torch
 
+from examples.benchmarks import on_ranks as comparing
 from examples.benchmarks import pipeline as benchmark
+from examples.benchmarks import sharded
 from examples.integrations import chunked_loss, compiled, data_parallel, pipeline, torch_checkpoint
 from tests.support import assert_identical, scheduler_with
 
@@ -79,7 +81,12 @@ def test_pipeline(on_ranks):
     assert last.recomputed_bytes > 0
 
 
-def test_the_pipeline_benchmark_runs_with_identical_gradients(on_ranks, monkeypatch, capsys):
-    monkeypatch.setattr(benchmark, "on_fresh_ranks", lambda function, malloc: on_ranks(function))
-    assert benchmark.main(["--tiny", "--rounds", "1"]) == 0
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [(benchmark, []), (sharded, ["--model", "mlp"]), (sharded, ["--sharding", "tensor"])],
+    ids=["pipeline", "fsdp", "tensor parallel"],
+)
+def test_the_benchmarks_on_ranks_run_with_identical_gradients(script, options, on_ranks, monkeypatch, capsys):
+    monkeypatch.setattr(comparing, "_on_fresh_ranks", lambda function, malloc: on_ranks(function))
+    assert script.main(["--tiny", "--rounds", "1", *options]) == 0
     assert capsys.readouterr().out.count("identical") == 3

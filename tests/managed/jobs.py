@@ -14,8 +14,8 @@ import torch
 
 import offload
 import recomputed
+from examples.benchmarks.peak import resident_bytes, watch_peak
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
-from recomputed._demo.peak import resident_bytes, watch_peak
 from tests.managed.loops import Loop, Net, adamw, offloaded_bytes, start
 from tests.managed.optimizers import ScheduleFree
 from tests.support import MiB

@@ -13,9 +13,9 @@ import warnings
 
 import torch
 
+from examples.benchmarks.peak import resident_bytes
 from offload import pages
 from recomputed import CheckpointPolicy, RecomputeScheduler
-from recomputed._demo.peak import resident_bytes
 from tests.managed.loops import is_in_a_file, on_disk, start, starving
 from tests.support import MiB, always, assert_identical
 

@@ -11,8 +11,8 @@ import threading
 import psutil
 import torch
 
+from examples.benchmarks.peak import resident_bytes, watch_peak
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
-from recomputed._demo.peak import resident_bytes, watch_peak
 from tests.models import Stack
 from tests.support import KiB, MiB, offloading, scheduler_with
 

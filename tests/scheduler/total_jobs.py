@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import recomputed
+from examples.benchmarks.peak import resident_bytes, watch_peak
 from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
-from recomputed._demo.peak import resident_bytes, watch_peak
 from recomputed._step import slowdown
 from tests.models import Stack
 from tests.support import MiB

@@ -24,6 +24,7 @@ from examples.benchmarks.frontier import results
 from examples.benchmarks.frontier.lineup import OWN_CHECKPOINT, TORCH_CHECKPOINT, Entry, lineup
 from examples.benchmarks.frontier.results import Family, Frontier, Point
 from examples.benchmarks.frontier.tables import print_frontier
+from examples.benchmarks.hardware import describe_hardware
 from examples.benchmarks.measuring import (
     CONTROL,
     PLAIN,
@@ -33,10 +34,9 @@ from examples.benchmarks.measuring import (
     same_gradients,
 )
 from examples.benchmarks.models import WORKLOADS
-from recomputed._demo.devices import describe_hardware
-from recomputed._demo.peak import MiB
-from recomputed._demo.timing import paired_ratio
-from recomputed._demo.trial import Trial
+from examples.benchmarks.peak import MiB
+from examples.benchmarks.timing import paired_ratio
+from examples.benchmarks.trial import Trial
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import recomputed
 from examples.benchmarks.frontier.results import Family
 from examples.benchmarks.measuring import PLAIN
+from examples.benchmarks.methods import Checkpointed, Method, Plain, Scheduled
 from examples.benchmarks.models import LAYERS
+from examples.benchmarks.peak import MiB
 from examples.benchmarks.peers import Compiled, PartlyCheckpointed
-from recomputed._demo.methods import Checkpointed, Method, Plain, Scheduled
-from recomputed._demo.peak import MiB
-from recomputed._demo.workload import Build
+from examples.benchmarks.workload import Build
 
 OWN_CHECKPOINT = f"recomputed.checkpoint {LAYERS}"
 TORCH_CHECKPOINT = str(PartlyCheckpointed(full=LAYERS))

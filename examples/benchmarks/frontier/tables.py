@@ -6,7 +6,7 @@ from examples.benchmarks.cli import print_table, sameness
 from examples.benchmarks.frontier import lineup
 from examples.benchmarks.frontier.results import Family, Frontier, Point
 from examples.benchmarks.measuring import CONTROL
-from recomputed._demo.table import markdown_table
+from examples.benchmarks.table import markdown_table
 
 _POSITION = ("Method", "Peak MiB", "Time")
 

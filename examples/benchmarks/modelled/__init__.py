@@ -1,1 +1,1 @@
-"""A model of an H100, on which real model code and the real scheduler run at full size."""
+"""Full-size training steps on the modelled H100 that `python -m recomputed forecast` uses."""

@@ -15,14 +15,14 @@ from functools import partial
 from unittest import mock
 
 from examples.benchmarks.cli import make_parser, print_table, progress
+from examples.benchmarks.isolation import MALLOC_FOR_TIME
 from examples.benchmarks.measuring import GPU_SETTLING_STEPS, PLAIN, attempt, required
+from examples.benchmarks.methods import Checkpointed, Method, Plain, Runner, Scheduled
 from examples.benchmarks.modelled import whole_loop
-from examples.benchmarks.modelled.device import GiB, ModelledH100
 from examples.benchmarks.modelled.workloads import WORKLOADS
+from examples.benchmarks.workload import Workload
 from recomputed import BudgetError
-from recomputed._demo.isolation import MALLOC_FOR_TIME
-from recomputed._demo.methods import Checkpointed, Method, Plain, Runner, Scheduled
-from recomputed._demo.workload import Workload
+from recomputed._modelled.device import GiB, ModelledH100
 from recomputed._plan.tracing import make_trace
 
 _HEADER = [
@@ -48,7 +48,7 @@ class Result:
 def _run(device: ModelledH100, workload: Workload, method: Method, rounds: int) -> Result:
     gc.collect()
     device.empty_cache()
-    device.allocator.peak_reserved_bytes = device.allocator.reserved_bytes
+    device.allocator.reset_peaks()
     seconds, host_seconds, retries = [], [], 0
     with method.start(workload) as runner:
         while len(seconds) < (GPU_SETTLING_STEPS if isinstance(method, Scheduled) else 1) + rounds:

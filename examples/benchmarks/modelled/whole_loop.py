@@ -7,22 +7,16 @@ backward can. Only the part that fits beside checkpointing's own activations is 
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import itertools
-import warnings
 from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
 
 from examples.benchmarks.cli import progress
 from examples.benchmarks.measuring import GPU_SETTLING_STEPS
-from examples.benchmarks.modelled.device import LINK_BYTES_PER_SECOND, GiB, ModelledH100
+from examples.benchmarks.methods import Checkpointed, Plain
 from examples.benchmarks.modelled.workloads import build_llama_8b, build_lora_32b
-from recomputed import MemoryBudget, RecomputeScheduler, Report
-from recomputed._demo.methods import Checkpointed, Plain
-from recomputed._demo.workload import Workload
+from examples.benchmarks.workload import Workload
+from recomputed import MemoryBudget
+from recomputed._modelled.device import LINK_BYTES_PER_SECOND, GiB, ModelledH100
+from recomputed._modelled.loop import Outcome, run_loops
 
 WORKLOADS = {"managed": build_llama_8b, "managed-lora": build_lora_32b}
 HEADER = [
@@ -32,63 +26,26 @@ HEADER = [
 TOTAL_BYTES = 24 * GiB
 
 
-class Result(NamedTuple):
-    #: Of the fastest loop: forward, backward, and the rest.
-    seconds: list[float]
-    first_seconds: float
-    reserved_bytes: int
-    pinned_bytes: int
-    report: Report
-
-
-def _run(device: ModelledH100, workload: Workload, method: str, rounds: int) -> Result:
-    parameters = [weight for weight in workload.model.parameters() if weight.requires_grad]
-    optimizer, is_managed = torch.optim.AdamW(parameters, fused=True), method == "managed"
-    marks: list[float] = []
-
-    def mark(*_: object) -> None:
-        marks.append(device.current_stream().record().at)
-
-    with contextlib.ExitStack() as stack:
-        scheduler = stack.enter_context(contextlib.closing(RecomputeScheduler(_budget())))
-        runner = stack.enter_context(
-            (Checkpointed() if method == "checkpointed" else Plain()).start(workload)
+def _run(device: ModelledH100, workload: Workload, method: str, rounds: int) -> Outcome:
+    is_managed = method == "managed"
+    count, budget = (
+        (GPU_SETTLING_STEPS + rounds, MemoryBudget(total=TOTAL_BYTES)) if is_managed else (2, None)
+    )
+    with (Checkpointed() if method == "checkpointed" else Plain()).start(workload) as runner:
+        outcome = run_loops(
+            device, workload.model, runner.step, count, budget, manages=is_managed, clips=True
         )
-        stack.enter_context(workload.model.register_forward_hook(mark))
-        if is_managed:
-            scheduler.manage(workload.model, optimizer)
-        gc.collect()
-        gc.freeze()
-        device.empty_cache()
-        device.allocator.peak_reserved_bytes = device.allocator.reserved_bytes
-        loops = []
-        # An update that is put off falls into the next loop, so each loop but the first has one whole update.
-        for _ in range((GPU_SETTLING_STEPS if is_managed else 1) + rounds):
-            marks[:] = [device.synchronize()]
-            with scheduler if is_managed else contextlib.nullcontext():
-                runner.step()
-            mark()
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            marks.append(device.synchronize())
-            loops.append([after - before for before, after in itertools.pairwise(marks)])
-        sizes = device.allocator.peak_reserved_bytes, device.pinned_bytes
-        return Result(min(loops[-rounds:], key=sum), sum(loops[0]), *sizes, scheduler.report())
+    first, *rest = outcome.seconds
+    return outcome._replace(seconds=[first, min(rest[-rounds:], key=sum)])
 
 
-def _budget() -> MemoryBudget:
-    with warnings.catch_warnings(action="ignore"):  # It compares `total` with this machine's own memory.
-        return MemoryBudget(total=TOTAL_BYTES)
-
-
-def _bound(workload: Workload, checkpointed: Result) -> list[float]:
+def _bound(workload: Workload, checkpointed: Outcome) -> list[float]:
     weights = list(workload.model.parameters())
     weight_bytes = sum(weight.nbytes for weight in weights)
     state_bytes = weight_bytes + 3 * sum(weight.nbytes for weight in weights if weight.requires_grad)
     room_bytes = max(TOTAL_BYTES - (checkpointed.reserved_bytes - state_bytes), 0)
     transfers = ((nbytes - room_bytes) / LINK_BYTES_PER_SECOND for nbytes in (state_bytes, weight_bytes))
-    return [*map(max, checkpointed.seconds, transfers), 0.0]
+    return [*map(max, checkpointed.seconds[-1], transfers), 0.0]
 
 
 def measure(build: Callable[[bool], Workload], rounds: int, tiny: bool) -> list[list[str]]:
@@ -97,17 +54,17 @@ def measure(build: Callable[[bool], Workload], rounds: int, tiny: bool) -> list[
         workload = build(tiny)
         for method in ("plain", "checkpointed", "managed"):
             progress(f"  {method}")
-            results[method] = _run(device, workload, method, rounds if method == "managed" else 1)
+            results[method] = _run(device, workload, method, rounds)
 
     def times(seconds: list[float]) -> list[str]:
         whole, *parts = (f"{each * 1e3:.0f}" for each in (sum(seconds), *seconds))
-        return [whole, f"{sum(seconds) / sum(results['plain'].seconds):.2f}", *parts]
+        return [whole, f"{sum(seconds) / sum(results['plain'].seconds[-1]):.2f}", *parts]
 
     rows = []
-    for method, (seconds, first_seconds, reserved_bytes, pinned_bytes, report) in results.items():
+    for method, ((first, seconds), reserved_bytes, _, pinned_bytes, report) in results.items():
         away_bytes = (
             report.offloaded_weight_bytes + report.offloaded_gradient_bytes + report.offloaded_optimizer_bytes
         )
         sizes = (f"{nbytes / GiB:.1f}" for nbytes in (reserved_bytes, pinned_bytes, away_bytes))
-        rows.append([method, *times(seconds), f"{first_seconds * 1e3:.0f}", *sizes])
+        rows.append([method, *times(seconds), f"{sum(first) * 1e3:.0f}", *sizes])
     return [*rows, ["the link's bound", *times(_bound(workload, results["checkpointed"]))]]

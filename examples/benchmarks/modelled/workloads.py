@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from examples.benchmarks.fused import fuse
-from recomputed._demo.workload import Workload
+from examples.benchmarks.workload import Workload
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
 _LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32, "vocab_size": 32_000}

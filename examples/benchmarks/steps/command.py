@@ -21,10 +21,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from examples.benchmarks import isolation
 from examples.benchmarks.cli import make_parser, print_table, progress, sameness
 from examples.benchmarks.steps.kinds import KINDS, Kind, Variant
 from recomputed import MemoryBudget, RecomputeScheduler
-from recomputed._demo import isolation
 
 _T = TypeVar("_T")
 _UNTIMED_STEPS = 2

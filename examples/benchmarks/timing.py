@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from recomputed._demo.methods import Method
-from recomputed._demo.workload import Build, Workload
+from examples.benchmarks.methods import Method
+from examples.benchmarks.workload import Build, Workload
 
 
 def interleave(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

@@ -8,29 +8,31 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import statistics
+import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_unflatten
 
-from examples.benchmarks.modelled import kernels
-from examples.benchmarks.modelled.allocator import Block, CachingAllocator
-from examples.benchmarks.modelled.clock import HostClock, TimedStopwatch, TimedStream
-from examples.benchmarks.modelled.stand_in import StandIn
-from examples.benchmarks.modelled.traits import traits_of
 from offload.cuda import CudaDevice
 from offload.device import Segment
+from offload.errors import suppress_out_of_memory
 from offload.torch_private import storage_at
 from recomputed import _compat
-from recomputed._demo.decoder import DecoderSize, build_decoder
-from recomputed._demo.workload import Workload
+from recomputed._modelled import choices, kernels
+from recomputed._modelled.allocator import Block, CachingAllocator
+from recomputed._modelled.clock import HostClock, TimedStopwatch, TimedStream
+from recomputed._modelled.stand_in import StandIn
+from recomputed._modelled.traits import traits_of
+from recomputed._native import build
 
 GiB = 1 << 30
-CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 256 * GiB
+CAPACITY_BYTES, HOST_BYTES = 79 * GiB, 2**50
 LINK_BYTES_PER_SECOND, MALLOC_BYTES_PER_SECOND = 50e9, 1e12
 PAGEABLE_BYTES_PER_SECOND = 10e9
 PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
@@ -38,8 +40,12 @@ PIN_BYTES_PER_SECOND = 2e9  # As on a host without huge pages.
 LAUNCH_SECONDS, TRITON_SECONDS, STATISTICS_SECONDS, MALLOC_SECONDS = 4e-6, 25e-6, 2e-6, 1e-4
 QUEUE_LENGTH, MATMUL_PASSES = 1024, 16
 _CALIBRATION_STEPS = 21
+# What cuBLAS keeps for each thread that multiplies matrices, on an A100. An H100 takes 24 MiB more.
+_WORKSPACE_BYTES = 8_519_680
+# Past this size, a tensor's pages are never touched.
+_SMALL_BYTES = 16 << 10
 # The scheduler would take the storage's own method for the program's, and then check every replay.
-_address = torch._C.StorageBase.data_ptr
+_address = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 
 
 class ModelledH100(StandIn):
@@ -49,6 +55,7 @@ class ModelledH100(StandIn):
 
     def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
         self._capacity_bytes = capacity_bytes
+        self._caps: list[int] = []
         self.host = HostClock()
         self._streams: list[TimedStream] = []
         super().__init__()
@@ -58,6 +65,8 @@ class ModelledH100(StandIn):
         self._queued: collections.deque[float] = collections.deque()
         self._blocks: dict[weakref.ref[torch.UntypedStorage], Block] = {}
         self._freed: list[weakref.ref[torch.UntypedStorage]] = []
+        #: By whether it is that of autograd's thread.
+        self._workspaces: dict[bool, torch.UntypedStorage] = {}
         self._slabs: set[int] = set()
         #: The addresses at which kernels have been given pinned memory.
         self._homes: set[int] = set()
@@ -67,34 +76,47 @@ class ModelledH100(StandIn):
         self._entries, self._entry_seconds = 0, 0.0
 
     def __enter__(self) -> Self:
-        tiny = build_decoder(
-            DecoderSize(4, hidden=8, intermediate=8, heads=1, vocabulary=8, sequences=1, length=2)
-        )
+        tiny = torch.nn.Sequential(*(m for _ in range(40) for m in (torch.nn.Linear(8, 8), torch.nn.SiLU())))
         super().__enter__()
         for patch in (
             mock.patch("recomputed._step.runtime.available_host_bytes", lambda: HOST_BYTES),
+            mock.patch("offload.compaction.available_host_bytes", lambda: HOST_BYTES),
+            mock.patch("recomputed._budget.slips.installed_bytes", lambda: HOST_BYTES),
+            mock.patch("recomputed._scheduler.place_workspaces", self._place_workspaces),
             # The store times its pinning.
-            mock.patch("offload.pinned.time", mock.Mock(perf_counter=self.now)),
+            mock.patch("offload.pinned.time", types.SimpleNamespace(perf_counter=self.now)),
+            mock.patch("torch.nn.functional.scaled_dot_product_attention", choices.attention),
+            mock.patch("torch.nn.functional.dropout", choices.dropout),
         ):
             self._installed.enter_context(patch)
         self._calibrate(tiny)
         return self
 
-    def _calibrate(self, tiny: Workload) -> None:
+    def _calibrate(self, tiny: torch.nn.Module) -> None:
         """The way into the model's dispatch mode is no part of a real host's work.
 
         So the host is set to take as long over a step on tiny tensors as it really does without that mode.
         """
-        modes, threads, seconds = _compat.dispatch_modes(), torch.get_num_threads(), ([], [])
+        modes, threads = _compat.dispatch_modes(), torch.get_num_threads()
+        seconds: tuple[list[float], list[float]] = [], []
         torch.set_num_threads(1)
         for is_modelled in (False, True) * _CALIBRATION_STEPS:
             _compat.set_dispatch_modes(modes if is_modelled else [])
             start = self.now()
-            tiny.forward().backward()
+            tiny(torch.zeros(2, 8)).sum().backward()
             seconds[is_modelled].append(self.now() - start)
         torch.set_num_threads(threads)
         real, modelled = map(statistics.median, seconds)
         self._entry_seconds = (modelled - real) * _CALIBRATION_STEPS / self._entries
+
+    def start_afresh(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Leave the card as in a new process that has just moved these onto it, in this order."""
+        self._workspaces.clear()
+        gc.collect()
+        self._collect()
+        storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
+        self.allocate_anew([storage for storage in storages if weakref.ref(storage) in self._blocks])
+        self.allocator.reset_peaks()
 
     def now(self) -> float:
         with self.host:
@@ -127,10 +149,14 @@ class ModelledH100(StandIn):
                 result = op(*args, **kwargs)
             else:
                 result = tree_unflatten([_made(leaf, inputs) for leaf in kernel.leaves], kernel.structure)
+            if traits.name == "topk":
+                _choose_the_first(result[1], *args[2:3])
             if not self._is_fusing:
                 for tensor in kernels.tensors_in([result]):
                     if not any(tensor is each for each in inputs):
                         self._book(tensor.untyped_storage())
+                if traits.uses_blas:
+                    self._take_workspace(in_backward=_compat.backward_id() != -1)
                 if kernel.seconds:
                     self._queue(kernel.seconds + self._seconds_in_place(op, inputs))
             return result
@@ -173,9 +199,18 @@ class ModelledH100(StandIn):
         self._collect()
         if storage.nbytes():
             block = self.allocator.allocate(
-                storage.nbytes(), self.current_stream(), min([self._capacity_bytes, *self.caps])
+                storage.nbytes(), self.current_stream(), min([self._capacity_bytes, *self._caps])
             )
             self._blocks[weakref.ref(storage, self._freed.append)] = block
+
+    def _take_workspace(self, *, in_backward: bool) -> None:
+        if in_backward not in self._workspaces:
+            self._workspaces[in_backward] = self.allocate(_WORKSPACE_BYTES)
+
+    def _place_workspaces(self) -> None:
+        with suppress_out_of_memory():
+            self._take_workspace(in_backward=False)
+            self._take_workspace(in_backward=True)
 
     def _collect(self) -> None:
         while self._freed:
@@ -190,7 +225,7 @@ class ModelledH100(StandIn):
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         with self.host:
-            self._book(storage := torch.UntypedStorage(nbytes))
+            self._book(storage := _storage(nbytes))
             return storage
 
     def capacity_bytes(self) -> int:
@@ -239,11 +274,16 @@ class ModelledH100(StandIn):
             self._collect()
             self.allocator.empty_cache()
 
-    def capped(self, nbytes: int) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def capped(self, nbytes: int) -> Iterator[None]:
         if self.allocator.reserved_bytes > nbytes:
             self.allocator.flushes += 1
             self.empty_cache()
-        return super().capped(nbytes)
+        self._caps.append(nbytes)
+        try:
+            yield
+        finally:
+            self._caps.remove(nbytes)
 
     # Streams and the link
 
@@ -258,7 +298,7 @@ class ModelledH100(StandIn):
         with self.host:
             self.host.spend(nbytes / PIN_BYTES_PER_SECOND)
             self.pinned_bytes += nbytes
-            slab = torch.UntypedStorage(nbytes)
+            slab = _storage(nbytes)
             self._slabs.add(_address(slab))
             return slab
 
@@ -295,9 +335,20 @@ class ModelledH100(StandIn):
             self._link_free_at[lane] = self.current_stream().run(seconds, self._link_free_at[lane])
 
 
+def _storage(nbytes: int) -> torch.UntypedStorage:
+    """It reads as zeros. The program may come to read it, as a router does, or a check for infinities."""
+    if nbytes > _SMALL_BYTES:
+        return build.load().unbacked_storage(nbytes)  # type: ignore[no-any-return]
+    return torch.zeros(nbytes, dtype=torch.uint8).untyped_storage()
+
+
 def _made(leaf: Any, inputs: list[torch.Tensor]) -> Any:
     if type(leaf) is kernels.Layout:
-        tensor = torch.empty_strided(leaf.shape, leaf.stride, dtype=leaf.dtype)
-        # The program may come to read these, as an initialiser does that draws until all are in range.
-        return tensor.zero_() if kernels.is_computable(tensor) else tensor
+        return torch.empty(0, dtype=leaf.dtype).set_(_storage(leaf.nbytes), 0, leaf.shape, leaf.stride)
     return inputs[leaf] if type(leaf) is int else leaf[0]
+
+
+def _choose_the_first(indices: torch.Tensor, dimension: int = -1) -> None:
+    """A router then sends every token to the same experts, which takes the most memory at once."""
+    if kernels.is_computable(indices):
+        indices.movedim(dimension, -1).copy_(torch.arange(indices.shape[dimension]))

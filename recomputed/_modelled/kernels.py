@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from examples.benchmarks.modelled.traits import traits_of
+from recomputed._modelled.traits import traits_of
 
 # What large kernels reach on an H100 SXM: about two thirds of its bf16 peak, and four fifths of its memory's.
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 650e12, 2.7e12
@@ -20,11 +20,15 @@ ATTENTION_FLOPS_PER_SECOND = 330e12
 LEAST_SECONDS = 2e-6
 
 _aten = torch.ops.aten
-# How many products of queries and keys each does.
+# How many products of queries and keys each does, and where it has the query and `is_causal`.
 _ATTENTION = {
-    _aten._scaled_dot_product_flash_attention_for_cpu.default: (2, 0, 4),
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (5, 1, 7),
+    _aten._scaled_dot_product_flash_attention.default: (2, 0, 4),
+    _aten._scaled_dot_product_flash_attention_backward.default: (5, 1, 11),
+    _aten._scaled_dot_product_efficient_attention.default: (2, 0, 6),
+    _aten._scaled_dot_product_efficient_attention_backward.default: (5, 1, 11),
 }
+# Up to this size, integers are really computed. That is enough for a batch's tokens.
+_COMPUTED_BYTES = 2 << 20
 # Of their first argument these read only a little.
 _GATHERS = {"embedding", "nll_loss_forward", "index", "gather", "index_select"}
 
@@ -33,6 +37,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+    nbytes: int
 
 
 class Kernel(NamedTuple):
@@ -67,7 +72,10 @@ def kernel_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kerne
     given = {name: value for name, value in kwargs.items() if name != "generator"}
     key = op, _key(args), tuple(given), _key(list(given.values()))
     if key not in _known:
-        _known[key] = _describe(op, args, given)
+        try:
+            _known[key] = _describe(op, args, given)
+        except NotImplementedError:  # The shape of its result depends on its data.
+            _known[key] = Kernel([], None, LEAST_SECONDS, is_computed=True)
     return _known[key]
 
 
@@ -79,19 +87,28 @@ def _describe(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Kernel:
     if any(argument.name == "device" for argument in op._schema.arguments):
         kwargs["device"] = torch.device("meta")
     inputs = tensors_in((*args, *kwargs.values()))
-    leaves, structure = tree_flatten(op(*args, **kwargs))
+    leaves, structure = tree_flatten(
+        (_grouped_mm if traits_of(op).name == "_grouped_mm" else op)(*args, **kwargs)
+    )
     outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def describe(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return [leaf]
         position = next((i for i, tensor in enumerate(inputs) if tensor is leaf), None)
-        return Layout(tuple(leaf.shape), leaf.stride(), leaf.dtype) if position is None else position
+        if position is not None:
+            return position
+        return Layout(tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.untyped_storage().nbytes())
 
     is_computed = all(map(is_computable, (*inputs, *outputs)))
     return Kernel(
         list(map(describe, leaves)), structure, _seconds(op, args, kwargs, inputs, outputs), is_computed
     )
+
+
+def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor, *_: object) -> Tensor:
+    """torch's own rule for its shape takes only bf16."""
+    return left.new_empty(*ends.shape * (right.dim() == 2), left.shape[0], right.shape[-1])
 
 
 def _seconds(op: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]) -> float:
@@ -105,6 +122,8 @@ def _seconds(op: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: lis
     seconds = sum(map(touched_bytes, (*read, *outputs, *written))) / BYTES_PER_SECOND
     if traits.name == "scatter_":
         seconds = 0
+    elif traits.name == "_grouped_mm":
+        seconds = max(seconds, 2 * args[0].numel() * args[1].shape[-1] / FLOPS_PER_SECOND)
     elif op in _ATTENTION:
         products, first, causal = _ATTENTION[op]
         query, key = args[first : first + 2]
@@ -124,7 +143,7 @@ def _shapes_of(result: Any) -> Any:
 
 
 def is_computable(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and tensor.nbytes <= 1 << 18
+    return not tensor.is_floating_point() and tensor.nbytes <= _COMPUTED_BYTES
 
 
 def touched_bytes(tensor: Tensor) -> int:

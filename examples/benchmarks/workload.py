@@ -62,7 +62,10 @@ class Workload:
         digest = hashlib.sha256()
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
-                gradient = parameter.grad.cpu().contiguous()
+                gradient = parameter.grad
+                gradient = (
+                    (gradient.to_local() if hasattr(gradient, "to_local") else gradient).cpu().contiguous()
+                )
                 digest.update(name.encode())
                 # Read in place: NumPy is optional, and a copy would show in the peak.
                 digest.update((ctypes.c_char * gradient.nbytes).from_address(gradient.data_ptr()))

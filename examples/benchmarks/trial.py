@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
-
+from examples.benchmarks.methods import Method
+from examples.benchmarks.peak import Peak, watch_peak
+from examples.benchmarks.workload import Build
 from recomputed._demo.devices import deterministic_kernels
-from recomputed._demo.methods import Method
-from recomputed._demo.peak import Peak, watch_peak
-from recomputed._demo.workload import Build
 
 if TYPE_CHECKING:
     from recomputed import Report
@@ -26,21 +24,16 @@ class Trial:
     report: Report | None
 
 
-def run_trial(build: Build, method: Method, steps: int, learning_rate: float | None = None) -> Trial:
-    """Run `steps` steps. With a learning rate, train by SGD and print the losses."""
+def run_trial(build: Build, method: Method, steps: int) -> Trial:
     workload = build()
     digests, step_seconds = [], []
     with deterministic_kernels(workload.device):
         workload.warm_up()
         method.warm_up(workload)
-        optimizer = torch.optim.SGD(workload.model.parameters(), learning_rate) if learning_rate else None
         with watch_peak(workload.device) as peak, method.start(workload) as runner:
             for _ in range(steps):
-                loss, seconds = workload.timed(runner.step)
+                _, seconds = workload.timed(runner.step)
                 digests.append(workload.gradient_digest())
                 step_seconds.append(seconds)
-                if optimizer is not None:
-                    optimizer.step()
-                    print(f" {loss:.4f}", end="", flush=True)
             report = runner.report()
     return Trial(peak, digests, step_seconds, report)

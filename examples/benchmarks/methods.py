@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 import recomputed
-from recomputed._demo.workload import Workload
+from examples.benchmarks.workload import Workload
 
 if TYPE_CHECKING:
     from recomputed import Report
@@ -62,24 +62,28 @@ class LayerWrapping(Method):
     def wrappers(self, workload: Workload) -> Mapping[nn.Module, Wrapper]: ...
 
     @contextlib.contextmanager
-    def start(self, workload: Workload) -> Iterator[Runner]:
-        wrapped = {
-            layer: functools.partial(wrapper, layer.forward)
-            for layer, wrapper in self.wrappers(workload).items()
-        }
+    def applied(
+        self, workload: Workload, wrappers: Mapping[nn.Module, Wrapper] | None = None
+    ) -> Iterator[None]:
+        wrappers = wrappers or self.wrappers(workload)
+        own = {layer: vars(layer)["forward"] for layer in wrappers if "forward" in vars(layer)}
+        for layer, wrapper in wrappers.items():
+            vars(layer)["forward"] = functools.partial(wrapper, layer.forward)
+        try:
+            yield
+        finally:
+            for layer in wrappers:
+                del vars(layer)["forward"]
+            for layer, compiled in own.items():
+                vars(layer)["forward"] = compiled
 
-        own = {layer: vars(layer)["forward"] for layer in wrapped if "forward" in vars(layer)}
+    @contextlib.contextmanager
+    def start(self, workload: Workload) -> Iterator[Runner]:
+        wrappers = self.wrappers(workload)
 
         def step() -> Tensor:
-            for layer, forward in wrapped.items():
-                vars(layer)["forward"] = forward
-            try:
+            with self.applied(workload, wrappers):
                 return run_step(workload.forward)
-            finally:
-                for layer in wrapped:
-                    del vars(layer)["forward"]
-                for layer, compiled in own.items():
-                    vars(layer)["forward"] = compiled
 
         yield Runner(step)
 

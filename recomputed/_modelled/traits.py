@@ -15,19 +15,21 @@ _SHAPE_ONLY = frozenset(
 )
 # These hand the host a value, or a shape, that depends on the bytes.
 _SYNCHRONIZING = frozenset({"_local_scalar_dense", "item", "equal", "allclose", "is_nonzero", "nonzero"})
+_BLAS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"})
 
 
 class Traits(NamedTuple):
     name: str
     touches_arguments: bool
     synchronizes: bool
+    uses_blas: bool
     written: tuple[tuple[int, str], ...]
 
 
 @functools.cache
 def traits_of(op: Any) -> Traits:
     if not isinstance(op, torch._ops.OpOverload):
-        return Traits(getattr(op, "__name__", str(op)), True, False, ())
+        return Traits(getattr(op, "__name__", str(op)), True, False, False, ())
     name = op.overloadpacket.__name__
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     written = tuple(
@@ -37,4 +39,5 @@ def traits_of(op: Any) -> Traits:
     )
     # Under inference mode, ops that may return either a view or a copy arrive whole.
     may_copy = name in ("reshape", "contiguous", "to", "flatten")
-    return Traits(name, may_copy or not (is_view or name in _SHAPE_ONLY), name in _SYNCHRONIZING, written)
+    touches_arguments = may_copy or not (is_view or name in _SHAPE_ONLY)
+    return Traits(name, touches_arguments, name in _SYNCHRONIZING, name in _BLAS, written)

@@ -33,7 +33,7 @@ class _Attribution(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def kernel(*args: Any, **kwargs: Any) -> Any:
             return self._device.run_kernel(func, args, kwargs)
 
@@ -51,7 +51,6 @@ class StandIn(Accelerator):
     torch_device = torch.device("cpu")
 
     def __init__(self) -> None:
-        self.caps: list[int] = []
         self._thread = threading.local()
         self.default_stream = self.new_stream()
 
@@ -112,11 +111,3 @@ class StandIn(Accelerator):
 
     def trim(self) -> None:
         pass
-
-    @contextlib.contextmanager
-    def capped(self, nbytes: int) -> Iterator[None]:
-        self.caps.append(nbytes)
-        try:
-            yield
-        finally:
-            self.caps.remove(nbytes)

@@ -37,11 +37,15 @@ class CachingAllocator:
     def __init__(self, on_growth: Callable[[int], None], on_release: Callable[[int], None]) -> None:
         """The callbacks get the bytes that are taken from the driver, and those that are given back."""
         self._on_growth, self._on_release = on_growth, on_release
-        self.allocated_bytes = self.reserved_bytes = self.peak_reserved_bytes = self.flushes = 0
+        self.allocated_bytes = self.reserved_bytes = self.flushes = 0
+        self.reset_peaks()
         #: For each stream a pool of small blocks and one of large ones, smallest first.
         self._free: dict[tuple[object, bool], list[Block]] = collections.defaultdict(list)
         #: The size of each segment that there has been, by its number.
         self.segment_bytes: list[int] = []
+
+    def reset_peaks(self) -> None:
+        self.peak_allocated_bytes, self.peak_reserved_bytes = self.allocated_bytes, self.reserved_bytes
 
     @property
     def stranded_bytes(self) -> int:
@@ -64,6 +68,7 @@ class CachingAllocator:
             bisect.insort(pool, other, key=_ORDER)
         block.is_free = False
         self.allocated_bytes += block.nbytes
+        self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         return block
 
     def _grow(self, nbytes: int, pool: tuple[object, bool], limit_bytes: int) -> Block:

@@ -12,6 +12,7 @@ import collections
 import statistics
 import time
 from dataclasses import dataclass
+from typing import Any
 
 EVENT_SECONDS = 1.5e-6
 
@@ -87,7 +88,7 @@ class TimedStream:
             self._host.spend(EVENT_SECONDS)
             return TimedEvent(self._host, self.run(0))
 
-    def wait_on(self, event: TimedEvent) -> None:
+    def wait_on(self, event: Any) -> None:
         with self._host:
             self._host.spend(EVENT_SECONDS)
             self.run(0, event.at)

@@ -1,0 +1,1 @@
+"""Says what will fit on a card, from a model's config alone."""
