@@ -1,7 +1,7 @@
-"""Sets `python -m recomputed forecast` against what the CUDA allocator reserves, for small models of many families.
+"""Sets `python -m recomputed forecast` against what the CUDA allocator reserves.
 
-It needs a GPU, or the software one. The two least budgets are tried a twentieth above the forecast, where
-they should fit, and a twentieth below it, where they should not.
+The models are small ones of many families. It needs a GPU, or the software one. The two least budgets are
+tried a twentieth above the forecast, where they should fit, and a twentieth below it, where they should not.
 """
 
 from __future__ import annotations

@@ -69,11 +69,8 @@ class _Training:
     def least(self, low_bytes: int, guess_bytes: int, *, manages: bool) -> int:
         """`low_bytes` is too little. It strides outwards from the guess, and then halves the gap."""
         high_bytes, nbytes, stride = None, guess_bytes, _CLOSE_RATIO
-        while (
-            high_bytes is None
-            or high_bytes > max(_CLOSE_RATIO * low_bytes, low_bytes + _UNIT_BYTES) + _UNIT_BYTES
-        ):
-            nbytes = -(-nbytes // _UNIT_BYTES) * _UNIT_BYTES
+        while high_bytes is None or high_bytes > max(_CLOSE_RATIO * low_bytes, low_bytes + _UNIT_BYTES):
+            nbytes = max(nbytes // _UNIT_BYTES, low_bytes // _UNIT_BYTES + 1) * _UNIT_BYTES
             if self.attempt(_LOOPS, nbytes, manages=manages):
                 high_bytes = nbytes
             else:

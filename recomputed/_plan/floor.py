@@ -16,6 +16,9 @@ from typing import NamedTuple
 from recomputed._graph.log import ValueInfo
 from recomputed._plan.tracing import is_free, was_cached
 
+# Beside the largest tensor, such ones as labels and statistics are not worth naming.
+_NOTABLE_SHARE = 1 / 64
+
 
 class Cause(enum.Enum):
     NEEDED_AT_ONCE = enum.auto()
@@ -49,13 +52,14 @@ def _widest_node(saved: list[ValueInfo]) -> Floor:
     by_node: dict[int, list[ValueInfo]] = collections.defaultdict(list)
     # Once backward has run, it is known which nodes are on its way.
     has_run = saved[0].saved_until is not None and any(info.first_use is not None for info in saved)
-    for info in saved:
-        for node in {info.first_node, info.last_node} if info.first_use is not None or not has_run else ():
-            by_node[node].append(info)
-    floors = [Floor(sum(i.nbytes for i in each), Cause.NEEDED_AT_ONCE, each) for each in by_node.values()]
     largest = max(saved, key=lambda info: info.nbytes)
+    for info in saved:
+        if info.nbytes > _NOTABLE_SHARE * largest.nbytes and (info.first_use is not None or not has_run):
+            for node in {info.first_node, info.last_node}:
+                by_node[node].append(info)
+    floors = [Floor(sum(i.nbytes for i in each), Cause.NEEDED_AT_ONCE, each) for each in by_node.values()]
     return max(
-        Floor(largest.nbytes, Cause.NEEDED_AT_ONCE, [largest]), *floors, key=lambda floor: floor.nbytes
+        [Floor(largest.nbytes, Cause.NEEDED_AT_ONCE, [largest]), *floors], key=lambda floor: floor.nbytes
     )
 
 

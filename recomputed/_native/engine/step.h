@@ -407,6 +407,7 @@ class Step : EngineOwner, public Recorder, public Counted {
     if (!copy->is_on_hand() && !can_be_rebuilt(*copy)) return nullptr;
     if (Info& info = *copy->info; !info.saved_from) {
       info.saved_last = log->clock;
+      info.first_node = info.last_node = at::sequence_number::peek();
       if (info.fate == Action::NONE) info.fate = copy->is_on_hand() ? Action::KEEP : Action::RECOMPUTE;
     }
     const WeakStorage storage = copy->storage() ? copy->storage().getWeakStorageImpl() : no_storage();

@@ -254,6 +254,7 @@ class Tracker {
       info.saved_from = std::exchange(old->info->saved_from, std::nullopt);
       info.saved_last = old->info->saved_last;
       info.module = old->info->module;
+      info.first_node = old->info->first_node, info.last_node = old->info->last_node;
       if (info.saved_from) advice->note_save(info, info.saved_last);
     }
     if (old->is(State::SHARED) && old->is_made_by_region()) table.set_recipe(*old, nullptr);
