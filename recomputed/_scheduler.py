@@ -175,8 +175,7 @@ class RecomputeScheduler:
         if self._budget.total is None:
             raise ValueError(
                 "manage() needs a budget with a total, since activations= does not count weights, gradients "
-                "or "
-                'optimizer state. Try MemoryBudget(total="8GiB", disk="50GiB").'
+                'or optimizer state. Try MemoryBudget(total="8GiB", disk="50GiB").'
             )
         if hooks.current_block() is not None:
             raise RuntimeError("manage() was called inside a scheduler's block. Call it before the loop.")

@@ -109,3 +109,20 @@ def test_what_is_not_a_step_gets_the_remedy():
         estimate(model)
     with pytest.raises(RuntimeError, match="inside another"), scheduler_with():
         estimate(lambda: model().backward())
+
+
+class Attention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.heads, self.out = nn.ModuleList(nn.Linear(16, width) for _ in range(3)), nn.Linear(width, 16)
+
+    def forward(self, x):
+        return self.out(nn.functional.scaled_dot_product_attention(*(head(x) for head in self.heads)))
+
+
+@pytest.mark.parametrize(("stem_width", "blamed"), [(144, "mixer"), (1024, "stem")])
+def test_it_blames_the_module_that_sets_the_least_budget_and_not_the_largest_tensor(stem_width, blamed):
+    model, batch = nn.Sequential(), torch.randn(8, 1, 64, 16)
+    model.stem = nn.Sequential(nn.Linear(16, stem_width), nn.ReLU(inplace=True), nn.Linear(stem_width, 16))
+    model.mixer = Attention(128)
+    assert blamed in estimate(lambda: model(batch).sum().backward()).floor_cause

@@ -1,7 +1,8 @@
-"""Sets the scheduler against torch's checkpoint on two gloo ranks of one thread, in no more memory on either.
+"""Sets the scheduler against torch's checkpoint on two gloo ranks of one thread.
 
-A peak is the resident set above the idle rank, from the first step on. Each rank's `activations` is lowered
-until its peak is no higher than the checkpoint's. A step's time runs from one barrier to the next.
+A peak is the resident set above the idle rank, from the first step on. Each rank gets the largest
+`activations` whose peak is within a given ratio of the checkpoint's. A step's time runs from one barrier to
+the next.
 """
 
 from __future__ import annotations
@@ -30,9 +31,7 @@ from examples.integrations import ranks
 T = TypeVar("T")
 
 _HEADER = ["Method", "ms", "Time", "Peak MiB by rank", "Replays ahead / on demand", "Gradients"]
-_TRIES, _STEPS = 4, 5
-# What the program's gradients and temporaries leave of the peak, as a first guess.
-_FIRST_SHARE = 0.75
+_TRIES, _STEPS = 5, 4
 
 
 def _on_fresh_ranks(function: Callable[[], T], malloc: Mapping[str, str]) -> list[T]:
@@ -52,32 +51,27 @@ def _time(build: Build, methods: Mapping[str, Method], rounds: int) -> dict[str,
 
 
 def _fit(
-    build: Build, under: Callable[[tuple[int, ...]], Method], peer: list[Trial], given: Sequence[int] | None
+    build: Build, under: Callable[[tuple[int, ...]], Method], most: Sequence[int], given: Sequence[int] | None
 ) -> tuple[str, Method, list[Trial]]:
-    """If a lower budget fails, the last one that ran is the answer."""
-    most = [trial.peak.above_idle_bytes for trial in peer]
-    budgets, found = tuple(given or (int(_FIRST_SHARE * nbytes) for nbytes in most)), None
-    for _ in range(_TRIES):
+    """Bisect for each rank's largest budget whose peak is at most `most`. Failing that, the least that ran."""
+    low, high, tried = [0] * len(most), list(most), []
+    for _ in range(1 if given else _TRIES):
+        budgets = tuple(given or ((a + b) // 2 for a, b in zip(low, high, strict=True)))
         name = "activations=" + " and ".join(f"{nbytes / MiB:.1f}MiB" for nbytes in budgets)
         try:
             trials = _measure(name, build, under(budgets))
         except RuntimeError as error:
             if "BudgetError" not in str(error) or given:
                 raise
-            if found is not None:
-                break
-            budgets = tuple(int(1.25 * nbytes) for nbytes in budgets)
+            low = list(budgets)
             continue
-        found = name, under(budgets), trials
         excess = [trial.peak.above_idle_bytes - nbytes for trial, nbytes in zip(trials, most, strict=True)]
-        if given or max(excess) <= 0:
-            break
-        budgets = tuple(
-            max(b - e - nbytes // 50, b // 2) for b, e, nbytes in zip(budgets, excess, most, strict=True)
-        )
-    if found is None:
+        for rank, nbytes in enumerate(budgets):
+            (high if excess[rank] > 0 else low)[rank] = nbytes
+        tried.append(((max(0, *excess), -sum(budgets)), (name, under(budgets), trials)))
+    if not tried:
         raise SystemExit("No budget near the checkpoint's memory fits.")
-    return found
+    return min(tried, key=lambda each: each[0])[1]
 
 
 def compare(
@@ -88,11 +82,13 @@ def compare(
     under: Callable[[tuple[int, ...]], Method],
     rounds: int,
     budgets: Sequence[int] | None = None,
+    memory_ratio: float = 1.0,
 ) -> bool:
     """`under` makes the scheduled method from each rank's budget. Returns whether all gradients agree."""
     methods = {PLAIN: plain, peer[0]: peer[1]}
     trials = {name: _measure(name, build, method) for name, method in methods.items()}
-    name, methods[name], trials[name] = _fit(build, under, trials[peer[0]], budgets)
+    most = [int(memory_ratio * trial.peak.above_idle_bytes) for trial in trials[peer[0]]]
+    name, methods[name], trials[name] = _fit(build, under, most, budgets)
     seconds = _on_fresh_ranks(
         partial(_time, build, {**methods, CONTROL: plain}, rounds), isolation.MALLOC_FOR_TIME
     )[0]

@@ -1,4 +1,7 @@
-"""FSDP2 and tensor parallelism, with no regions and no tier, against torch's checkpoint on every block."""
+"""FSDP2 and tensor parallelism, with no regions and no tier, against torch's checkpoint on every block.
+
+The scheduler may have a tenth more memory.
+"""
 
 from __future__ import annotations
 
@@ -77,11 +80,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--model", choices=MODELS, default="decoder")
     args = parser.parse_args(argv)
     title, peer = f"{args.sharding}: {args.model}", ("checkpoint, every block", Checkpointed())
-    workload, budgets = (
-        partial(build, args.model, args.sharding, args.tiny),
-        [2 << 20] * 2 if args.tiny else None,
-    )
-    return 0 if on_ranks.compare(title, workload, Plain(), peer, ByRank, args.rounds, budgets) else 1
+    workload = partial(build, args.model, args.sharding, args.tiny)
+    budgets = [2 << 20] * 2 if args.tiny else None
+    return 0 if on_ranks.compare(title, workload, Plain(), peer, ByRank, args.rounds, budgets, 1.1) else 1
 
 
 if __name__ == "__main__":

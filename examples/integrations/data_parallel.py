@@ -31,8 +31,7 @@ def train_both() -> dict[str, Report]:
         fully_shard(module, mesh=mesh)
     return {
         "DDP": train(DistributedDataParallel(make_model()), MemoryBudget(activations=activations)),
-        # What is made from a sharded weight cannot be replayed, so it needs a tier.
-        "FSDP2": train(sharded, MemoryBudget(activations=activations, disk="64MiB")),
+        "FSDP2": train(sharded, MemoryBudget(activations=activations)),
     }
 
 

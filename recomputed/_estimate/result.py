@@ -53,11 +53,12 @@ class Estimate:
         plain_activation_bytes: What the plain step saves for backward, weights aside.
         least_activation_bytes: The smallest `activations` that fits with no tier.
         least_total_bytes: The same for `total`, for the whole loop. It counts the state and the step of each
-        optimizer that exists for the weights. plain_seconds: The step's time with room to spare. costs:
-        Budgets from the least up to one that evicts nothing. floor_cause: What sets the least budget.
-        floor_remedy: What would lower it. managed_costs: Totals for the whole loop, from one that moves no
-        state to one that moves it all. They
-            count the optimizers that exist for the step's weights.
+            optimizer that exists for the weights.
+        plain_seconds: The step's time with room to spare.
+        costs: Budgets from the least up to one that evicts nothing.
+        floor_cause: What sets the least budget.
+        floor_remedy: What would lower it.
+        managed_costs: Totals for the whole loop, from one that moves no state to one that moves it all.
     """
 
     plain_activation_bytes: int

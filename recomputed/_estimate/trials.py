@@ -93,8 +93,7 @@ class Trials:
 
     def least_total(self, device: Device, idle_bytes: int, least_activation_bytes: int) -> int:
         if self.ranks.are_involved:
-            # An allocation that is refused would end a rank's step half way. So this is a peak, and no
-            # search.
+            # An allocation that is refused would end a rank's step half way. So this is only a peak.
             device.empty_cache() if isinstance(device, Accelerator) else device.trim()
             steps = self.run(2, activations=least_activation_bytes, total=SAFE_TOTAL).steps
             return int(_SPARE_RATIO**2 * max(report.peak_total_bytes for _, report in steps))

@@ -79,10 +79,8 @@ class Shortage:
             )
         else:
             assert limit.monitor is not None
-            name, (advised, about_state) = (
-                "total",
-                advise_total(limit, self.other_bytes + needed, floor_bytes),
-            )
+            name = "total"
+            advised, about_state = advise_total(limit, self.other_bytes + needed, floor_bytes)
             parts = self.other_bytes, self.held_bytes, self.wanted_bytes
             need, total, (other, held, wanted) = format_sum(parts, limit.monitor.total_bytes)
             figures = (

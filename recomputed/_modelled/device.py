@@ -109,13 +109,23 @@ class ModelledH100(StandIn):
         real, modelled = map(statistics.median, seconds)
         self._entry_seconds = (modelled - real) * _CALIBRATION_STEPS / self._entries
 
-    def start_afresh(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Leave the card as in a new process that has just moved these onto it, in this order."""
+    def start_afresh(self, tensors: Iterable[torch.Tensor], *, by_manage: bool = False) -> None:
+        """Leave the card as in a new process that has just moved these onto it, in this order.
+
+        `manage` places cuBLAS's workspaces first, so that they hold no weight's segment.
+        """
         self._workspaces.clear()
         gc.collect()
         self._collect()
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
-        self.allocate_anew([storage for storage in storages if weakref.ref(storage) in self._blocks])
+        booked = [storage for storage in storages if weakref.ref(storage) in self._blocks]
+        for storage in booked:
+            self.allocator.free(self._blocks.pop(weakref.ref(storage)))
+        self.allocator.empty_cache()
+        if by_manage:
+            self._place_workspaces()
+        for storage in booked:
+            self._book(storage)
         self.allocator.reset_peaks()
 
     def now(self) -> float:

@@ -38,7 +38,7 @@ def run_loops(
     """`step` runs a forward and a backward. With no `budget` there is no scheduler."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
-    device.start_afresh([*model.parameters(), *model.buffers()])
+    device.start_afresh([*model.parameters(), *model.buffers()], by_manage=manages)
     marks: list[float] = []
     loops = []
 

@@ -112,8 +112,7 @@ class _Watch:
                     for name, count in json.loads(store.get(key)).items()
                 )
         finally:
-            # One verdict for all: a rank may be just in time for some of the others, and too late for the
-            # rest.
+            # One verdict for all: a rank may be in time for some of the others, and too late for the rest.
             if store.compare_set("verdict", "", "whole" if is_whole else "aborted") != b"whole":
                 self._abort(store)
 

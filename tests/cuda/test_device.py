@@ -9,6 +9,7 @@ import torch
 
 from offload import OffloadError, device_for
 from offload.devices import initialized_devices
+from tests.cuda.card import has_side_stream
 from tests.offload.payloads import MiB, as_tensor, payload
 from tests.software_gpu import pinning_at_most
 
@@ -79,3 +80,9 @@ def test_a_forked_child_does_not_get_the_slabs(gpu):
     gpu.unpin(slab)
     flags = re.search(rf"^0*{slab.data_ptr():x}-.*?^VmFlags:(.*?)$", mappings, re.MULTILINE | re.DOTALL)[1]
     assert "dc" in flags.split()
+
+
+def test_the_allocators_kind_is_known_on_an_empty_card(gpu):
+    """It is read from the segments, and there may be none."""
+    torch.cuda.empty_cache()
+    assert gpu.keeps_freed_blocks() == has_side_stream()

@@ -72,7 +72,7 @@ def test_a_chunked_loss_lowers_the_floor():
 def test_data_parallel(on_ranks):
     for reports in on_ranks(data_parallel.train_both):
         assert reports["DDP"].recomputed_bytes > 0
-        assert reports["FSDP2"].offloaded_bytes > 0
+        assert reports["FSDP2"].recomputed_bytes > 0
 
 
 def test_pipeline(on_ranks):

@@ -16,7 +16,7 @@ from tests.support import assert_identical, offloading, recomputing, scheduler_w
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from recomputed.integrations.transformers import attach, use_regions  # noqa: E402
+from recomputed.integrations.transformers import attach, estimate, use_regions  # noqa: E402
 
 LAYERS, VOCABULARY = 2, 64
 ARGUMENTS = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
@@ -235,3 +235,23 @@ def test_with_manage_training_and_resuming_give_the_same_weights(make_trainer, d
                 assert logged(trainer, f"recomputed/offloaded_{kind}_bytes")[-1] > 0
     with pytest.raises(TypeError, match="True or False"):
         attach(trainer, scheduler_with(), manage="yes")
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True, CHECKPOINTING: True}], ids=["plain", "lora"])
+def test_an_estimate_is_of_the_longest_batch_and_changes_nothing(make_trainer, options, capsys):
+    def ragged(*args):
+        trainer = make_trainer(*args, per_device_train_batch_size=1, max_steps=16, **options)
+        trainer.train_dataset = [
+            {name: row[: 32 if index == 11 else 4] for name, row in example.items()}
+            for index, example in enumerate(trainer.train_dataset)
+        ]
+        return trainer
+
+    trainer = ragged()
+    found = estimate(trainer)
+    assert "trying activations=" in capsys.readouterr().err
+    assert trainer.optimizer is None
+    assert_identical(train(trainer), train(ragged()))
+    train(roomy := ragged(scheduler_with()))
+    kept = logged(roomy, "recomputed/kept_bytes")
+    assert found.plain_activation_bytes == pytest.approx(max(kept), rel=0.1)

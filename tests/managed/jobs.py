@@ -10,6 +10,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import psutil
 import torch
 
 import offload
@@ -102,6 +103,20 @@ def estimated():
         outcomes.append([list(vars(cost).values())[1:4], offloaded_bytes(loop.block.report())])
         loop.block.close()
     return str(found), outcomes
+
+
+def accumulating():
+    """What a loop of four micro-batches has written: by the kernel's count, and by the report's."""
+    loop, idle = warm_loop()
+    manage(loop, idle - 16 * MiB)
+    for _ in range(2):
+        before = psutil.Process().io_counters().write_chars
+        for _ in range(4):
+            with loop.block:
+                loop.model(16).backward()
+        loop.optimizer.step()
+        loop.optimizer.zero_grad()
+    return psutil.Process().io_counters().write_chars - before, loop.block.report().disk_written_bytes
 
 
 def _peak_over(total_bytes, program):

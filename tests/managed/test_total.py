@@ -57,3 +57,8 @@ def test_a_model_that_never_fits_is_loaded_converted_trained_saved_and_resumed(h
     over_mib, is_exact, is_checkpoint_unwritten = result_of("life", tmp_path, how)
     assert is_exact and is_checkpoint_unwritten
     assert over_mib <= 4  # Nothing caps the evaluation that comes before the first block.
+
+
+def test_the_report_has_all_that_a_loop_with_accumulation_writes():
+    written_bytes, reported_bytes = result_of("accumulating")
+    assert reported_bytes == pytest.approx(written_bytes, rel=0.1) and written_bytes > 100 * MiB

@@ -86,3 +86,12 @@ def test_an_estimate_needs_little_memory_and_its_total_fits_closely():
     assert outcome["estimate's peak"] < 0.75 * outcome["plain"]
     assert error is None and peak <= outcome["least"]
     assert not outcome["fits in less"]
+
+
+def test_estimate_advice_and_report_all_count_the_optimizer():
+    outcome = result_of("with_large_state")
+    assert outcome["error at the least"] is None
+    assert outcome["least"] / 1.15 < outcome["peak at the least"] <= outcome["least"] + 8 * MiB
+    assert 1 <= len(outcome["messages"]) <= 2 and "manage(" in outcome["messages"][0]
+    assert outcome["peak"] <= outcome["totals"][-1]
+    assert outcome["reported"] == pytest.approx(outcome["peak"], abs=16 * MiB)

@@ -187,6 +187,40 @@ def estimated():
     }
 
 
+def _whole_loop(model, optimizer, scheduler, microbatches=1):
+    """Its peak, and its `BudgetError` or `None`."""
+    optimizer.state.clear()
+    optimizer.zero_grad()
+    with watch_peak(CPU) as peak:
+        try:
+            for _ in range(2):
+                for _ in range(microbatches):
+                    with scheduler:
+                        model(64).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        except BudgetError as error:
+            return peak.highest_bytes, error.with_traceback(None)
+    return peak.highest_bytes, None
+
+
+def with_large_state():
+    """The weights take 48 MiB, and AdamW has yet to make its moments."""
+    warnings.simplefilter("ignore")
+    model = warmed_up(Stack(layers=12, width=1024))
+    model.zero_grad()
+    optimizer = torch.optim.AdamW(model.parameters())
+    totals, messages = [resident_bytes() + 16 * MiB], []
+    least = recomputed.estimate(lambda: model(64).backward()).least_total_bytes
+    peak, error = _whole_loop(model, optimizer, RecomputeScheduler(least))
+    outcome = {"least": least, "peak at the least": peak, "error at the least": error}
+    while (tried := _whole_loop(model, optimizer, scheduler := RecomputeScheduler(totals[-1]), 2))[1]:
+        totals.append(tried[1].needed_bytes)
+        messages.append(str(tried[1]))
+    reported = scheduler.report().peak_total_bytes
+    return outcome | {"totals": totals, "messages": messages, "peak": tried[0], "reported": reported}
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:]), default=str))
