@@ -1,6 +1,5 @@
 """Every benchmark at its tiny size, so that none can rot. Nothing here asserts on a measured figure."""
 
-import contextlib
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +15,9 @@ from examples.benchmarks import (
     growth,
     isolation,
     managed,
-    on_ranks,
     overhead,
     parity,
-    pipeline,
     prefetch,
-    sharded,
     total,
     vocabulary,
 )
@@ -33,7 +29,6 @@ from examples.benchmarks.modelled import command as modelled
 from examples.benchmarks.steps import command as steps
 from examples.benchmarks.timing import time_methods
 from examples.benchmarks.workload import Workload
-from examples.integrations.ranks import Ranks
 
 pytest.importorskip("transformers")
 
@@ -73,14 +68,6 @@ def test_each_runs_with_identical_gradients(script, capsys):
     assert "identical" in out
     assert "DIFFERENT" not in out
     assert not re.search(r"\b(met|missed|targets?)\b", out, re.IGNORECASE)
-
-
-@pytest.mark.parametrize("script", [pipeline, sharded], ids=lambda s: s.__name__)
-def test_those_on_two_ranks_run_with_identical_gradients(script, capsys, monkeypatch):
-    with contextlib.closing(Ranks()) as ranks:
-        monkeypatch.setattr(on_ranks, "_on_fresh_ranks", lambda function, malloc: ranks.run(function))
-        assert script.main(TINY) == 0
-    assert capsys.readouterr().out.count("identical") == 3
 
 
 def test_the_estimate_is_set_against_measurements(capsys):

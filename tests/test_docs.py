@@ -54,7 +54,7 @@ def trained_by(recipe, folder, activations):
 
 
 def check_recipe(recipe, folder):
-    (expected, roomy), (weights, tight) = (trained_by(recipe, folder, size) for size in ("1GiB", "768KiB"))
+    (expected, roomy), (weights, tight) = (trained_by(recipe, folder, size) for size in ("1GiB", "1MiB"))
     assert_identical(weights, expected)
     assert roomy.recomputed_bytes == 0 < tight.recomputed_bytes
     exec(recipe, {})

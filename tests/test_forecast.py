@@ -78,7 +78,7 @@ def test_a_model_that_cannot_be_forecast_gets_the_cause(tmp_path, capsys, change
 @pytest.mark.parametrize(
     ("option", "value", "remedy"),
     [
-        ("--card", "24", "24GiB"),
+        ("--card", "24", "without a unit"),
         ("--card", "90%", "24GiB"),
         ("--tokens", "4k", "4096 or 4000"),
         ("--batch", "0", "above 0"),

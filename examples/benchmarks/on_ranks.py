@@ -53,7 +53,7 @@ def _time(build: Build, methods: Mapping[str, Method], rounds: int) -> dict[str,
 def _fit(
     build: Build, under: Callable[[tuple[int, ...]], Method], most: Sequence[int], given: Sequence[int] | None
 ) -> tuple[str, Method, list[Trial]]:
-    """Bisect for each rank's largest budget whose peak is at most `most`. Failing that, the least that ran."""
+    """Bisect for each rank's largest budget with a peak within `most`, or else the least that runs."""
     low, high, tried = [0] * len(most), list(most), []
     for _ in range(1 if given else _TRIES):
         budgets = tuple(given or ((a + b) // 2 for a, b in zip(low, high, strict=True)))

@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     title, peer = f"{args.sharding}: {args.model}", ("checkpoint, every block", Checkpointed())
     workload = partial(build, args.model, args.sharding, args.tiny)
-    budgets = [2 << 20] * 2 if args.tiny else None
+    budgets = [3 << 20] * 2 if args.tiny else None
     return 0 if on_ranks.compare(title, workload, Plain(), peer, ByRank, args.rounds, budgets, 1.1) else 1
 
 

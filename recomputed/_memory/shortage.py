@@ -126,11 +126,10 @@ def advise_total(limit: Limit, needed_bytes: int, floor_bytes: int) -> tuple[int
     new_bytes, temporary_bytes = optimizers.bytes_to_come(found, limit.torch_device)
     gradient_bytes = census.missing_gradient_bytes()
     update_bytes = int(_GAPS * (idle_bytes + gradient_bytes + new_bytes + temporary_bytes)) * bool(found)
-    advised = max(advised + gradient_bytes + new_bytes, update_bytes)
+    advised += gradient_bytes + new_bytes
     state_bytes = census.state_bytes() + census.optimizer_bytes(found) + new_bytes
-    return advised, _offer_manage(
-        limit, state_bytes
-    ) if state_bytes > advised - limit.monitor.total_bytes else ""
+    would_manage_do = advised - state_bytes < limit.monitor.total_bytes
+    return max(advised, update_bytes), _offer_manage(limit, state_bytes) if would_manage_do else ""
 
 
 def _offer_manage(limit: Limit, state_bytes: int) -> str:

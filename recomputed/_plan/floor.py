@@ -109,18 +109,17 @@ def _rebuilding(infos: list[ValueInfo], saved: list[ValueInfo]) -> Floor:
     made: collections.Counter[int | None] = collections.Counter()
     for info in infos:
         made[info.maker] += info.nbytes
-    needs = {}
+    needs, inputs = {}, {}
     for info in saved:
         assert info.maker is not None
-        inputs = (infos[index] for index in infos[info.maker].inputs)
-        needs[info] = made[info.maker] + sum(each.nbytes for each in inputs if not is_free(each))
+        inputs[info] = [infos[index] for index in infos[info.maker].inputs if not is_free(infos[index])]
+        needs[info] = made[info.maker] + sum(each.nbytes for each in inputs[info])
     dearest_first = sorted(saved, key=lambda info: (needs[info], info.nbytes), reverse=True)
     kept = list(itertools.accumulate((info.nbytes for info in dearest_first), initial=0))
-    options = [max(needs[info], nbytes) for info, nbytes in zip(dearest_first, kept, strict=False)] + kept[
-        -1:
-    ]
+    options = list(map(max, [*map(needs.__getitem__, dearest_first), 0], kept))
     count = options.index(min(options))
-    is_by_need = options[count] > kept[count]
-    return Floor(
-        options[count], Cause.REBUILDING, [dearest_first[count]] if is_by_need else dearest_first[:count]
-    )
+    if options[count] == kept[count]:
+        return Floor(options[count], Cause.REBUILDING, dearest_first[:count])
+    # A small result may be dear because its input is large.
+    dearest = dearest_first[count]
+    return Floor(options[count], Cause.REBUILDING, [dearest, *(i for i in inputs[dearest] if i.module)])

@@ -124,7 +124,7 @@ class _Watch:
             groups.abort_all()
 
     def _look_out(self) -> None:
-        while not self._stop.wait(_LOOK_SECONDS) and self._schedulers and groups.has_other_ranks():
+        while not self._stop.wait(_LOOK_SECONDS) and self._schedulers and _has_peers():
             # The program may destroy the group at any time.
             with self._lock, contextlib.suppress(dist.DistError, ValueError):
                 self._look(self._store())
@@ -149,6 +149,11 @@ class _Watch:
             self._thread.join(_PATIENCE_SECONDS)
 
 
+def _has_peers() -> bool:
+    """torch's fake backend has many ranks, but one process and no store."""
+    return groups.has_other_ranks() and dist.get_backend() != "fake"
+
+
 def _error_from(notice: bytes) -> Exception:
     rank, kind, message, needed_bytes, _ = json.loads(notice)
     text = f"Rank {rank} has failed, and so this rank stops too. Its {kind} says: {message}"
@@ -162,7 +167,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def before_block(listeners: Listeners) -> None:
-    if groups.has_other_ranks():
+    if _has_peers():
         _watch.enter(listeners)
 
 
@@ -170,7 +175,7 @@ def after_failure(error: BaseException | None, block: Block) -> None:
     """Raises, if the true cause is another rank's."""
     if not isinstance(error, Exception):
         return
-    if groups.has_other_ranks() and (cause := _watch.settle(error, block.involves_other_ranks)) is not None:
+    if _has_peers() and (cause := _watch.settle(error, block.involves_other_ranks)) is not None:
         raise cause from error
 
 

@@ -10,6 +10,7 @@ from examples.benchmarks import forecast  # noqa: E402
 
 
 @pytest.mark.software_gpu
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 def test_its_memory_is_within_a_twentieth(monkeypatch):
     if not has_side_stream():
         pytest.skip("the forecast is for the default allocator")

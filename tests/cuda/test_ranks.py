@@ -1,4 +1,4 @@
-"""Two ranks with CUDA tensors. gloo stands in for NCCL: it has streams of its own, and goes through the host."""
+"""Two ranks with CUDA tensors. gloo stands in for NCCL: it has streams of its own, and uses the host."""
 
 import contextlib
 import warnings
@@ -56,6 +56,7 @@ def train(spread, context):
 def check_exactness(spread, tight):
     warnings.simplefilter("ignore")
     scheduler = (tight, scheduler_with)[dist.get_rank()]()
+    train(spread, contextlib.nullcontext())  # DTensor shares its random state once.
     expected = counting_collectives(lambda: train(spread, contextlib.nullcontext()))
     weights, collectives = counting_collectives(lambda: train(spread, scheduler))
     assert_identical(weights, expected[0])

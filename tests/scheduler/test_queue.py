@@ -100,8 +100,8 @@ async def test_tensors_regions_and_reloads_share_one_order(device, regions):
         async with scheduler:
             with recompute_handle_collector_ctx() as collected:
                 loss = model()
-            while scheduler._steps.last.engine.transfers():
-                await asyncio.sleep(0)
+            # A tensor that is still on its way out would just be held back, with no reload.
+            while not all(handle._value.is_absent for handle in scheduler.pending()):
                 scheduler._steps.last.engine.evict_one(False)
             handles = [h for h in scheduler.pending() if h.module.endswith(".1") or h.module == "Tanh"][::-1]
             handles[: len(collected) // 2] = collected[: len(collected) // 2]
