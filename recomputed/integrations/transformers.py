@@ -30,6 +30,10 @@ _CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 _SWITCH = "_set_gradient_checkpointing"
 # On a card, weights take up to this many times their size.
 _GAPS = 1.2
+_ABOUT_MANAGE = (
+    "The scheduler covers only forward and backward here. With attach(trainer, scheduler, manage=True) it "
+    "also covers the weights, their gradients and the optimizer."
+)
 
 
 def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = False) -> None:
@@ -61,6 +65,14 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
         with scheduler:
             return inner(*args, **kwargs)
 
+    def train(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return inner(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            if not manage:
+                error.add_note(_ABOUT_MANAGE)
+            raise
+
     def move(inner: Callable[..., Any], /, model: torch.nn.Module, device: torch.device) -> Any:
         hand_over()
         return inner(model, device)
@@ -82,6 +94,7 @@ def attach(trainer: Trainer, scheduler: RecomputeScheduler, *, manage: bool = Fa
         wrap_method(trainer, "_load_from_checkpoint", load)
     wrap_method(trainer, "_load_optimizer_and_scheduler", load)
     wrap_method(trainer, "training_step", training_step)
+    wrap_method(trainer, "train", train)
     wrap_method(trainer, "log", log)
 
 

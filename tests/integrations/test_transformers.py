@@ -255,3 +255,13 @@ def test_an_estimate_is_of_the_longest_batch_and_changes_nothing(make_trainer, o
     train(roomy := ragged(scheduler_with()))
     kept = logged(roomy, "recomputed/kept_bytes")
     assert found.plain_activation_bytes == pytest.approx(max(kept), rel=0.1)
+
+
+def test_running_out_of_memory_in_the_optimizer_points_to_manage(make_trainer):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    trainer = make_trainer(scheduler_with())
+    trainer.create_optimizer().register_step_pre_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError, match="manage=True"):
+        train(trainer)
