@@ -16,14 +16,14 @@ from recomputed._compat import settings
 from recomputed._compat.autocast import Autocast
 from recomputed._step import rewinding
 from recomputed._step.caller import CALLER_KEY, Caller
-from recomputed._step.hooks import before_backward, inheriting
-from recomputed._step.retrying import BLOCK_KEY
+from recomputed._step.hooks import before_backward, in_backward, inheriting
 from recomputed._step.worker import Worker
 
 
-async def run_backward(worker: Worker, device: torch.device, backward: Callable[[], None]) -> None:
-    caller = Caller(offload.device_for(device))
-    inherited = {CALLER_KEY: caller, BLOCK_KEY: before_backward(), SESSION_KEY: session_for_other_threads()}
+async def run_backward(worker: Worker, loss: torch.Tensor, backward: Callable[[], None]) -> None:
+    device, block = loss.device, before_backward()
+    caller = Caller(offload.device_for(device), worker)
+    inherited = {CALLER_KEY: caller, SESSION_KEY: session_for_other_threads()}
     hooks = _compat.saved_tensor_hooks()
     autocast = Autocast.current({"cpu", device.type})
     same_stream = caller.on_this_stream()
@@ -46,6 +46,7 @@ async def run_backward(worker: Worker, device: torch.device, backward: Callable[
             # A GPU has one autograd thread. While it waited for the loop, another task's backward would
             # block the loop waiting for it.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(in_backward(block, [loss]))
             backward()
 
     done = asyncio.wrap_future(worker.submit(lambda: context.run(run)))

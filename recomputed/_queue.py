@@ -50,7 +50,8 @@ class Prefetch:
         self._listeners, self._job, self._service = listeners, job, service
 
     def done(self) -> bool:
-        return self._job is None or self._job.future.done()
+        """Whether the work has ended, or has stopped because the program went on."""
+        return self._job is None or self._service is None or self._service.has_stopped(self._job)
 
     def cancel(self) -> bool:
         """Return whether that was in time. What has come back stays, and waiting raises `CancelledError`."""
@@ -61,7 +62,7 @@ class Prefetch:
 
     def wait(self) -> bool:
         """Do the work that is left on this thread, and first any that is more urgent."""
-        if self._job and self._service and not self.done():
+        if self._job and self._service and not self._job.future.done():
             self._service.wait(self._job)
         result = self._result()
         self._listeners.wait()
@@ -72,7 +73,7 @@ class Prefetch:
 
     async def _wait_async(self) -> bool:
         self._listeners.use_running_loop()
-        if self._job and self._service and not self.done():
+        if self._job and self._service and not self._job.future.done():
             await self._service.wait_async(self._job)
         if self.cancelled():
             raise asyncio.CancelledError

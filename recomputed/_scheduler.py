@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -62,6 +63,8 @@ class RecomputeScheduler:
         self._policy, self._side_stream = policy, side_stream
         self._regions = AutomaticRegions()
         self._block: Block | None = None
+        #: By task or thread, the entries that have joined an open block. A child's may outlast that block.
+        self._joined: collections.Counter[object] = collections.Counter()
         self._entering = threading.Lock()
         self._backward_worker = Worker("recomputed-backward")
         self._closed = False
@@ -81,7 +84,7 @@ class RecomputeScheduler:
         check_torch()
         outer = hooks.current_block()
         if outer is not None and outer is self._block:
-            outer.depth += 1
+            self._joined[current_owner()] += 1
             return self
         # A task or thread that was started inside a block may have a step of its own.
         if outer is not None and (outer.owner is current_owner() or hooks.is_on_whole_thread(outer)):
@@ -115,11 +118,13 @@ class RecomputeScheduler:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if (owner := current_owner()) in self._joined:
+            self._joined[owner] -= 1
+            if not self._joined[owner]:
+                del self._joined[owner]
+            return
         block = self._block
         assert block is not None
-        if block.depth > 1:
-            block.depth -= 1
-            return
         try:
             hooks.close_block(block)
             block.end(error)
@@ -138,18 +143,21 @@ class RecomputeScheduler:
     async def __aenter__(self) -> Self:
         self._steps.listeners.use_running_loop()
         self.__enter__()
-        if self._block is not None and self._block.depth == 1:
+        if self._block is not None and current_owner() not in self._joined:
             self._block.is_async = True
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        block = self._block
+        block = None if current_owner() in self._joined else self._block
         self.__exit__(kind, error, traceback)
-        if error is None and block is not None and not block.is_open:
+        if error is None and block is not None:
             try:
                 await self._steps.listeners.wait_async()
+            except Exception as failure:
+                ranks.after_failure(failure, block)
+                raise
             finally:
                 self._steps.listeners.cancel()
 
@@ -226,7 +234,7 @@ class RecomputeScheduler:
             raise TypeError(f"backward() needs the loss tensor, not {type(loss).__name__}.")
         self._steps.listeners.use_running_loop()
         call = functools.partial(loss.backward, gradient, retain_graph, create_graph, inputs)
-        await run_backward(self._backward_worker, loss.device, call)
+        await run_backward(self._backward_worker, loss, call)
         if (step := self._steps.last) is not None:
             step.runtime.service.resume()
         await self._steps.listeners.wait_async()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,13 +19,31 @@ _T = TypeVar("_T")
 
 
 class _Turns:
-    """Keeps recording threads from drawing between each other's look at a generator and their draw."""
+    """Keeps other threads from drawing between a look at a generator and the draw."""
 
-    lock = threading.RLock()
+    #: Held by a recorded draw, and by a replay that borrows a generator. Only the first takes `recording`.
+    lock, recording = threading.RLock(), threading.RLock()
+
+    @classmethod
+    def renew(cls) -> None:
+        cls.lock, cls.recording = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_Turns, "lock", threading.RLock()))
+    os.register_at_fork(after_in_child=_Turns.renew)
+
+
+@contextlib.contextmanager
+def letting_replays_draw() -> Iterator[None]:
+    """For a kernel that waits for the engine's lock, which such a replay holds. It puts the state back."""
+    is_drawing = _Turns.recording._is_owned()  # type: ignore[attr-defined]
+    if is_drawing:
+        _Turns.lock.release()
+    try:
+        yield
+    finally:
+        if is_drawing:
+            _Turns.lock.acquire()
 
 
 class Draw(NamedTuple):
@@ -57,7 +76,7 @@ class Draw(NamedTuple):
 
 
 def watch_draw(generator: torch.Generator, run: Callable[[], Any]) -> tuple[Any, Draw]:
-    with _Turns.lock:
+    with _Turns.recording, _Turns.lock:
         before = generator.get_state()
         try:
             result = run()

@@ -35,7 +35,6 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 class Block:
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
-        self.depth = 1
         self.is_open = True
         #: Whether its end awaits the prefetch hooks, rather than block on them.
         self.is_async = False

@@ -12,10 +12,12 @@ from typing import TypeVar
 
 from offload import Device
 from recomputed import _compat
+from recomputed._step.worker import Worker
 
 _T = TypeVar("_T")
 
 CALLER_KEY = "recomputed.caller"
+_DESERTED = "The scheduler, or the loop that awaited this backward, was closed before backward had ended."
 
 
 class BackwardCancelled(RuntimeError):
@@ -26,11 +28,11 @@ class Caller:
     #: Spares a program with no asyncio a look-up at every unpack.
     ever_made = False
 
-    def __init__(self, device: Device | None) -> None:
+    def __init__(self, device: Device | None, worker: Worker) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         Caller.ever_made = True
-        self._device = device
+        self._device, self._worker = device, worker
         self.cancelled = False
         #: Set while the loop is held, and lets it go on.
         self._release: threading.Event | None = None
@@ -58,6 +60,8 @@ class Caller:
         same_stream = self.on_this_stream()
 
         def run() -> None:
+            if future is None or not future.set_running_or_notify_cancel():
+                return
             try:
                 with same_stream():
                     future.set_result(work())
@@ -67,8 +71,8 @@ class Caller:
         self._loop.call_soon_threadsafe(run, context=contextvars.copy_context())
         try:
             while not concurrent.futures.wait([future], timeout=1).done:
-                if self._loop.is_closed():
-                    raise BackwardCancelled("The loop that awaited this backward has closed.")
+                if self._is_deserted() and future.cancel():
+                    raise BackwardCancelled(_DESERTED)
             return future.result()
         finally:
             future = None  # type: ignore[assignment]  # An error's traceback holds this frame.
@@ -86,9 +90,13 @@ class Caller:
         self._release = release
         self._loop.call_soon_threadsafe(wait)
         while not is_held.wait(1):
-            if self._loop.is_closed():
-                raise BackwardCancelled("The loop that awaited this backward has closed.")
+            if self._is_deserted():
+                raise BackwardCancelled(_DESERTED)
         return True
+
+    def _is_deserted(self) -> bool:
+        """`close` may have been called on the loop's thread, and waits for this backward to end."""
+        return self._loop.is_closed() or self._worker.stopping
 
     def release_loop(self) -> None:
         release, self._release = self._release, None

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -206,6 +206,8 @@ def is_on_whole_thread(block: Block) -> bool:
 def open_block(block: Block) -> None:
     _attach(block, is_whole=current_task() is None)
     in_block.set(block.token)
+    for kind in asyncio.AbstractEventLoop.__subclasses__():  # asyncio's own, and such as uvloop's
+        block.until_end(_loop_patch(kind))
     for patch in _sharding_patches() if _compat.fsdp_base_class() else ():
         block.until_end(patch)
     for module in exclusions.modules:
@@ -246,22 +248,28 @@ def _detach(block: Block) -> None:
 
 
 @_compat.never_compiled
-def _around_submit(submit: Callable[..., Any], pool: object, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`asyncio.to_thread` and `run_in_executor` come through here, whatever the loop."""
-    block = recorded_block() if asyncio.events._get_running_loop() else None
+def _around_handing_over(run: Callable[..., Any], loop: object, executor: Any, func: Any, *args: Any) -> Any:
+    """`asyncio.to_thread` comes through here too."""
+    is_to_thread = executor is None or isinstance(executor, concurrent.futures.ThreadPoolExecutor)
+    block = recorded_block() if is_to_thread else None
     # Code that has the turn could be waiting for this work.
     if block is None or block.turn._is_owned():  # type: ignore[attr-defined]
-        return submit(pool, work, *args, **kwargs)
+        return run(loop, executor, func, *args)
     block.slot.take_turns_by(block.turn)
-    return submit(pool, _run_in_block, block, work, *args, **kwargs)
+    return run(loop, executor, _run_in_block, block, func, *args)
 
 
-def _run_in_block(block: Block, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def _loop_patch(kind: type) -> patches.Patch:
+    return patches.around_function(kind, "run_in_executor", _around_handing_over)
+
+
+def _run_in_block(block: Block, work: Callable[..., Any], /, *args: Any) -> Any:
     outer = in_block.set(block.token)
     try:
         block.threads.add(threading.get_ident())
         _attach(block, is_whole=False)
-        return work(*args, **kwargs)
+        return work(*args)
     finally:
         _detach(block)
         block.threads.discard(threading.get_ident())
@@ -287,6 +295,19 @@ def before_backward() -> Block | None:
     return block
 
 
+@contextlib.contextmanager
+def in_backward(block: Block | None, roots: Iterable[object]) -> Iterator[None]:
+    """On the thread that calls autograd's engine."""
+    step = block and block.step
+    with inheriting(BLOCK_KEY, block), step.runtime.in_backward(roots) if step else contextlib.nullcontext():
+        try:
+            yield
+        except RuntimeError as error:
+            if block is not None and is_out_of_memory(error):
+                block.note_out_of_memory()
+            raise
+
+
 def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     hooks = _local.hooks
     if hooks is None:
@@ -297,17 +318,8 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     # This thread holds the engine's lock during a replay, so autograd's threads must not ask it for room.
     is_in_replay = block is not None and block.step is not None and block.step.engine.is_working
     step = None if block is None or is_in_replay else block.step
-    with (
-        hooks.paused(keeps_packing=is_needed),
-        inheriting(BLOCK_KEY, None if is_in_replay else block),
-        contextlib.nullcontext() if step is None else step.runtime.in_backward(args[0]),
-    ):
-        try:
-            result = run_engine(*args, **kwargs)
-        except RuntimeError as error:
-            if block is not None and is_out_of_memory(error):
-                block.note_out_of_memory()
-            raise
+    with hooks.paused(keeps_packing=is_needed), in_backward(None if is_in_replay else block, args[0]):
+        result = run_engine(*args, **kwargs)
     if step is not None and _compat.backward_id() == -1:
         step.runtime.service.resume()
     return result
@@ -382,7 +394,6 @@ def _sharding_patches() -> list[patches.Patch]:
 
 
 _PATCHES = (
-    patches.around_function(concurrent.futures.ThreadPoolExecutor, "submit", _around_submit),
     patches.around_backward(_around_backward),
     patches.around_forward(_around_forward),
     patches.around_cross_entropy(_around_cross_entropy),

@@ -6,6 +6,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
 
@@ -16,6 +17,9 @@ from recomputed._memory.stats import PrefetchEvent
 from recomputed._step.tasks import in_block
 
 Hook = Callable[[PrefetchEvent], object]
+
+#: A hook that waits for the queue must not wait for the hooks.
+_in_hook = contextvars.ContextVar("in_hook", default=False)
 
 
 class Listeners:
@@ -69,11 +73,15 @@ class Listeners:
             raise first
 
     def wait(self) -> None:
+        if _in_hook.get():
+            return
         # Those on the caller's loop may need this very thread in order to run.
         concurrent.futures.wait([f for f, on_caller in self._running.copy().items() if not on_caller])
         self.raise_failure()
 
     async def wait_async(self) -> None:
+        if _in_hook.get():
+            return
         while self._running:
             await asyncio.wait([asyncio.wrap_future(future) for future in self._running.copy()])
         self.raise_failure()
@@ -93,6 +101,7 @@ class Listeners:
 
 async def _reporting(awaitable: Awaitable[object], failures: collections.deque[BaseException]) -> None:
     in_block.set(None)
+    _in_hook.set(True)
     try:
         await awaitable
     except Exception as error:

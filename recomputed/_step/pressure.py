@@ -20,6 +20,7 @@ from recomputed._budget.sizes import format_bytes
 from recomputed._errors import BudgetError
 from recomputed._memory.shortage import Shortage, advise_total, out_of_memory
 from recomputed._record.ops import describe
+from recomputed._record.randomness import letting_replays_draw
 
 if TYPE_CHECKING:
     from recomputed._step.runtime import Runtime
@@ -36,7 +37,8 @@ def make_room(runtime: Runtime, nbytes: int, cap_bytes: int, *, is_own_work: boo
     if is_own_work or engine.is_working:
         # The table is in the middle of a change. Whoever is changing it evicts, and tries again.
         raise torch.OutOfMemoryError(f"Tried to allocate {format_bytes(nbytes)}.")
-    engine.run(_evict_for_allocation, runtime, nbytes, cap_bytes)
+    with letting_replays_draw():
+        engine.run(_evict_for_allocation, runtime, nbytes, cap_bytes)
 
 
 def _evict_for_allocation(runtime: Runtime, nbytes: int, cap_bytes: int) -> None:

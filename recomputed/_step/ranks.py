@@ -38,8 +38,10 @@ _ABORTED = (
 
 class _Watch:
     def __init__(self) -> None:
-        #: How many failures this process has been through. It keeps their keys apart.
-        self._round = 0
+        self._world: Callable[[], object] = lambda: None
+        #: How many default groups this rank has had in the store, and how many failures in the last of them.
+        #: They keep the keys apart.
+        self._generation = self._round = 0
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
@@ -50,11 +52,25 @@ class _Watch:
 
     def enter(self, listeners: Listeners) -> None:
         self._schedulers.add(listeners)
+        self._follow_world()
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.Thread(target=self._look_out, name="recomputed-ranks", daemon=True)
             self._thread.start()
         if (cause := self._cause) is not None:
             raise self.settle(cause, lambda: False) or cause
+
+    def _follow_world(self) -> None:
+        """A new default group owes nothing to the failures of the last one, even in the same store."""
+        if self._world() is not dist.group.WORLD:
+            with self._lock:
+                self._generation = groups.store_under("recomputed").add(f"groups of {dist.get_rank()}", 1)
+                self._world, self._round = weakref.ref(dist.group.WORLD), 0
+                self._forget()
+
+    def _forget(self) -> None:
+        for listeners in self._schedulers:
+            listeners.withdraw(self._cause)
+        self._cause, self._is_aborted = None, False
 
     def leave(self, listeners: Listeners) -> None:
         self._schedulers.discard(listeners)
@@ -63,6 +79,7 @@ class _Watch:
         """For an error that has ended a step. Returns the one to raise in its place, if any."""
         # The store may be gone, with the rank that served it.
         with self._lock, contextlib.suppress(dist.DistError):
+            self._follow_world()
             store = self._store()
             is_ours = (
                 isinstance(error, BudgetError | CheckpointError | OffloadError) and error is not self._cause
@@ -81,9 +98,7 @@ class _Watch:
                 self._cause = self._cause or _error_from(store.get("cause"))
             self._agree(store)
         cause, was_aborted = self._cause, self._is_aborted
-        self._cause, self._is_aborted = None, False
-        for listeners in self._schedulers:
-            listeners.withdraw(cause)
+        self._forget()
         raised = (
             cause
             if cause and isinstance(error, RuntimeError) and not isinstance(error, BudgetError)
@@ -94,7 +109,7 @@ class _Watch:
         return None if raised is error else raised
 
     def _store(self) -> Any:
-        return groups.store_under(f"recomputed/failure {self._round}")
+        return groups.store_under(f"recomputed/failure {self._generation}.{self._round}")
 
     def _agree(self, store: Any) -> None:
         self._round += 1
@@ -127,7 +142,8 @@ class _Watch:
         while not self._stop.wait(_LOOK_SECONDS) and self._schedulers and _has_peers():
             # The program may destroy the group at any time.
             with self._lock, contextlib.suppress(dist.DistError, ValueError):
-                self._look(self._store())
+                if self._world() is dist.group.WORLD:
+                    self._look(self._store())
 
     def _look(self, store: Any) -> None:
         if not store.check(["cause"]):

@@ -99,12 +99,20 @@ class Service:
             self._sift(lambda job: not job.is_moot)
 
     def close(self) -> None:
-        for job in (*(entry[-1] for entry in self._heap), *self._arriving, *self._short_of_room):
-            job.future.cancel()
         if self._worker is not None:
             self._worker.close()
+        for job in self._jobs():
+            job.future.cancel()
+
+    def has_stopped(self, job: Job) -> bool:
+        """Whether nothing more will be done for it, unless it is waited for."""
+        is_left = not job.is_queued or self._idle_at != self._engine.activity
+        return job.is_moot or (job.is_prefetch and is_left and job not in self._awaited)
 
     # Turns
+
+    def _jobs(self) -> list[Job]:
+        return [*(entry[-1] for entry in sorted(self._heap)), *self._arriving, *self._short_of_room]
 
     def _push(self, job: Job) -> None:
         if not (job.is_queued or job.future.done()):
@@ -113,7 +121,7 @@ class Service:
 
     def _sift(self, stays: Callable[[Job], bool]) -> None:
         with self._turn:
-            jobs = [*(entry[-1] for entry in sorted(self._heap)), *self._arriving, *self._short_of_room]
+            jobs = self._jobs()
             self._heap, self._short_of_room = [], []
             self._arriving.clear()
             for job in jobs:
@@ -154,14 +162,14 @@ class Service:
 
     def _advance(self, entry: tuple[int, bool, int, Job], is_on_worker: bool) -> _Next:
         job = entry[-1]
-        turn, is_awaited = job.take_turn(is_on_worker=is_on_worker), job in self._awaited
+        turn = job.take_turn(is_on_worker=is_on_worker)
         if turn in (Turn.AGAIN, Turn.NOT_HERE):
             heapq.heappush(self._heap, (job.priority, *entry[1:]))
-        elif is_awaited or not (job.is_prefetch or turn is Turn.NO_ROOM):
-            self._arriving.append(job)
-        else:
+        elif turn is Turn.NO_ROOM and not (job.is_prefetch or job in self._awaited):
             job.is_queued = False
-            self._short_of_room += [job] * (not job.is_prefetch)
+            self._short_of_room.append(job)
+        else:
+            self._arriving.append(job)
         return _Next.STOP if turn is Turn.NOT_HERE else _Next.TURN
 
     @contextlib.contextmanager

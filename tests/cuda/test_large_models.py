@@ -1,5 +1,6 @@
 """A model that is larger than the card, from loading to resuming, and an update that is put off."""
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -111,18 +112,22 @@ def test_a_tier_that_is_too_small_is_refused_before_anything_has_moved():
     assert all(weight.is_cpu for weight in model.parameters())
 
 
-def two_forwards_under_autocast(loop):
+def two_forwards_under_autocast(loop, is_awaited):
     for _ in range(2):
         with loop.block:
             with torch.autocast("cuda", torch.bfloat16):
                 loss = loop.model(8) - loop.model(8)
-            loss.backward()
+            if is_awaited and isinstance(loop.block, RecomputeScheduler):
+                asyncio.run(loop.block.backward(loss))
+            else:
+                loss.backward()
         loop.optimizer.step()
     return weights_of(loop)
 
 
-def test_casts_and_partial_gradients_leave_the_card_too():
-    both(two_forwards_under_autocast)
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_casts_and_partial_gradients_leave_the_card_too(is_awaited):
+    both(functools.partial(two_forwards_under_autocast, is_awaited=is_awaited))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A step that fails on one rank. The ranks live on after their errors, so their exit wakes no one."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -9,12 +10,12 @@ import torch.nn.functional as F
 from torch.distributed import pipelining
 
 from examples.integrations.ranks import Ranks
-from recomputed import BudgetError
+from recomputed import BudgetError, CheckpointError
 from recomputed.integrations.pipelining import attach
 from tests.integrations.conftest import HANG_SECONDS, as_a_test
 from tests.integrations.test_data_parallel import ROWS, WIDTH, Net
 from tests.integrations.test_sharding import INPUT, data_parallel, fully_sharded, tensor_parallel
-from tests.support import scheduler_with
+from tests.support import recomputing, scheduler_with
 
 
 def on_fresh_ranks(function, *args):
@@ -83,3 +84,44 @@ def check_a_model_of_its_own():
 
 def test_a_step_with_no_collectives_fails_alone(on_ranks):
     on_ranks(check_a_model_of_its_own)
+
+
+def check_a_failure_at_the_end_of_an_async_block():
+    scheduler, model = recomputing(), data_parallel()
+
+    async def hook(event):
+        await is_over.wait()
+        raise CheckpointError("too late")
+
+    async def step():
+        async with scheduler:
+            model(torch.randn(ROWS, WIDTH)).sum().backward()
+            is_over.set()
+
+    is_over = asyncio.Event()
+    if dist.get_rank() == 0:
+        scheduler.register_prefetch_hook(hook)
+    with pytest.raises(RuntimeError, match="too late"):
+        asyncio.run(step())
+        step_under(scheduler, model)
+
+
+def test_an_async_block_tells_the_other_rank():
+    on_fresh_ranks(check_a_failure_at_the_end_of_an_async_block)
+
+
+def check_a_new_group(store):
+    rank, model = dist.get_rank(), data_parallel()
+    scheduler = scheduler_with("1GiB" if rank else INPUT)
+    with pytest.raises(RuntimeError):
+        with scheduler:
+            loss = model(torch.randn(ROWS, WIDTH)).sum()
+        loss.backward()  # The rank that has room hears of it here, outside any block.
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
+    step_under(scheduler_with(), model := data_parallel())
+    assert error_of(lambda: step_under(scheduler_with(INPUT), model))[2] == ""
+
+
+def test_a_new_process_group_starts_afresh(tmp_path):
+    on_fresh_ranks(check_a_new_group, tmp_path / "store")

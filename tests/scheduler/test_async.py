@@ -271,3 +271,17 @@ def test_an_async_hook_that_blocks_does_not_hold_up_the_disk():
         Stack()().backward()
         backward_is_over.set()
     assert len(waits) > 4 and all(waits)
+
+
+@pytest.mark.parametrize("wrap", [checkpoint, torch.utils.checkpoint.checkpoint])
+async def test_closing_stops_a_backward_that_needs_the_loop(wrap):
+    scheduler, reached, release = recomputing(), threading.Event(), threading.Event()
+    async with scheduler:
+        x = wrap(torch.nn.Sequential(*Stack().layers), torch.randn(128, 64), use_reentrant=False)
+        loss = Gate.apply(x, reached, release).sum()
+    backward = asyncio.create_task(scheduler.backward(loss))
+    await asyncio.to_thread(reached.wait, 60)
+    release.set()
+    scheduler.close()
+    with pytest.raises(RuntimeError, match="was closed before backward had ended"):
+        await backward

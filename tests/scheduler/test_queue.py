@@ -301,3 +301,32 @@ def test_with_graphs_in_flight_the_replays_move_into_the_waits(monkeypatch):
     )
     report = scheduler.report()
     assert report.replays_ahead > 4 * report.replays_on_demand and report.recomputed_bytes > 32 * TENSOR
+
+
+@pytest.mark.parametrize("make", [recomputing, offloading, scheduler_with])
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_a_prefetch_that_no_one_waits_for_gets_done(device, make, goes_on):
+    scheduler, model = make(), Branches().to(device)
+    async with scheduler, asyncio.timeout(60):
+        loss, prefetch = model(), scheduler.prefetch()
+        if goes_on:
+            loss = loss * 2
+        while not prefetch.done():
+            await asyncio.sleep(0.001)
+        assert goes_on or scheduler.pending() == []
+        assert await prefetch
+        loss.backward()
+
+
+async def test_a_hook_may_wait_for_the_queue():
+    scheduler, model, results = recomputing(), Branches(), []
+
+    async def hook(event):
+        results.append(await scheduler.prefetch())
+
+    scheduler.register_prefetch_hook(hook)
+    async with asyncio.timeout(60), scheduler:
+        loss = model()
+        await scheduler.submit(scheduler.pending()[0])
+        assert results == [True] * 6
+        loss.backward()

@@ -1,12 +1,14 @@
 """A step that spans asyncio tasks, and the threads that they hand work to."""
 
 import asyncio
+import concurrent.futures
 import threading
 
 import pytest
 import torch
 
 from recomputed import checkpoint
+from recomputed._record.randomness import letting_replays_draw, watch_draw
 from tests.models import Stack, train
 from tests.scheduler.leftovers import assert_clean
 from tests.scheduler.test_async import Gate
@@ -170,3 +172,57 @@ async def test_a_forward_beside_an_awaited_backward_keeps_its_recipes():
         assert scheduler.report().recomputed_bytes - before >= 20 * TENSOR
         await scheduler.backward(loss)
     assert_identical([tuple(w.grad for w in m.parameters()) for m in (first, second)], expected)
+
+
+async def test_a_pool_that_is_used_without_asyncio_stays_outside():
+    """As in a notebook, where a loop is always running."""
+    scheduler, model, is_in_region = recomputing(), Stack(), threading.Event()
+
+    def load():
+        assert is_in_region.wait(60)
+        return torch.ones(64) * 2
+
+    def region(x):
+        is_in_region.set()
+        return (x * batch.result(60)).tanh()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, scheduler:
+        batch = pool.submit(load)
+        checkpoint(region, model()).sum().backward()
+    assert_clean(scheduler)
+
+
+async def test_a_block_ends_though_its_child_is_still_inside():
+    scheduler, model, is_inside, is_over = recomputing(), Stack(), threading.Event(), threading.Event()
+
+    def child():
+        with scheduler:
+            is_inside.set()
+            assert is_over.wait(60)
+
+    async with scheduler:
+        task = asyncio.create_task(asyncio.to_thread(child))
+        await asyncio.to_thread(is_inside.wait, 60)
+    assert not torch._C._len_torch_dispatch_stack()
+    async with scheduler:
+        is_over.set()
+        await task
+        model().backward()
+    assert scheduler.report().recomputed_bytes > 0
+    assert_clean(scheduler)
+
+
+def test_a_replay_may_borrow_the_generator_while_a_draw_waits_for_room():
+    def draw(_=None):
+        return torch.rand(8, generator=generator)
+
+    def draw_slowly():
+        with letting_replays_draw():
+            assert_identical(pool.submit(recorded.repeat_in_place, draw, "rand").result(60), first)
+        return draw()
+
+    generator = torch.Generator().manual_seed(0)
+    expected = draw(), draw()
+    first, recorded = watch_draw(generator.manual_seed(0), draw)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert_identical((first, watch_draw(generator, draw_slowly)[0]), expected)
