@@ -21,7 +21,8 @@ from recomputed._native import build
 MakeRoom = Callable[[int, int, bool], None]
 
 # Left free for what does not go through the pool: small tensors, Python's objects, and BLAS's own buffers.
-_RESERVE_SHARE, _MOST_RESERVE_BYTES = 1 / 128, 64 << 20
+# The heap may grow by a huge page at once, however small the process is.
+_RESERVE_SHARE, _LEAST_RESERVE_BYTES, _MOST_RESERVE_BYTES = 1 / 128, 4 << 20, 64 << 20
 
 _caps: list[int] = []
 _listeners: list[MakeRoom] = []
@@ -50,7 +51,8 @@ class PooledCpu(CpuDevice):
 
     @contextlib.contextmanager
     def capped(self, nbytes: int) -> Iterator[None]:
-        nbytes -= min(int(nbytes * _RESERVE_SHARE), _MOST_RESERVE_BYTES)
+        reserve_bytes = min(max(int(nbytes * _RESERVE_SHARE), _LEAST_RESERVE_BYTES), _MOST_RESERVE_BYTES)
+        nbytes = max(nbytes - reserve_bytes, 1)  # 0 would be no cap.
         try:
             with _listed(_caps, nbytes):
                 self._extension.set_cap(min(_caps), _make_room)

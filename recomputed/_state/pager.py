@@ -61,6 +61,8 @@ class Pager:
         #: Truthy while a signal's handler could not be given a finished update in the middle of this work.
         self.unfinished: Collection[object] = ()
         self._updating: collections.deque[Sequence[Entry]] = collections.deque(maxlen=_UPDATE_OPS)
+        #: How often each has left, in this phase, for an op that had run out of memory.
+        self._given_way: collections.Counter[Entry] = collections.Counter()
         self._clean_bytes = self._rest_bytes = 0
         self._is_working = False
 
@@ -114,6 +116,7 @@ class Pager:
         self.homes.begin_phase()
         self.keys, self.need_bytes = [], []
         self._updating.clear()
+        self._given_way.clear()
 
     def use(
         self,
@@ -269,7 +272,8 @@ class Pager:
         return free_bytes
 
     def _fetch(self, entry: Entry, free_bytes: int) -> bool:
-        if entry.nbytes > free_bytes:
+        # A replay that is tried again is heard of again, and could bring back for ever what has left for it.
+        if entry.nbytes > free_bytes or self._given_way[entry] > 1:
             return False
         with self.device.capped(self.total_bytes):
             return self.mover.fetch(entry)
@@ -281,6 +285,15 @@ class Pager:
         if nbytes <= 0:
             return 0
         return self.mover.free_up_anyhow(nbytes, {*self._upcoming(), *self._in_update})
+
+    def give_way(self, nbytes: int) -> bool:
+        """For work that has run out of memory, and will start over. Return whether any has been freed."""
+        with self.working() as can_work:
+            here = [entry for entry in self.inventory.entries() if entry.place is not Place.AWAY]
+            if not (can_work and self.shed(nbytes)):
+                return False
+            self._given_way.update(entry for entry in here if entry.place is Place.AWAY)
+            return True
 
     def shed_for_retry(self) -> bool:
         """This thread's op has run out of memory, and will take its pointers anew."""

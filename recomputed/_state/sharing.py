@@ -63,7 +63,7 @@ class Sharing:
 
     def relieve(self) -> bool:
         pager = self._pager
-        if self.spare_bytes <= 0 or not self.shed(max(self.spare_bytes // 4, pager.ahead_bytes)):
+        if self.spare_bytes <= 0 or not pager.give_way(max(self.spare_bytes // 4, pager.ahead_bytes)):
             return False
         if pager.mover.order.peak_to_come[0] and not self._has_run_out:
             # The last step's figures were not enough to go by.

@@ -1,12 +1,12 @@
 """A model that is larger than the card, from loading to resuming, and an update that is put off."""
 
-import asyncio
 import contextlib
 import copy
 import functools
 import gc
 import importlib.util
 import io
+import itertools
 import signal
 from unittest import mock
 
@@ -14,14 +14,14 @@ import pytest
 import torch
 
 from offload.cuda import CudaDevice
-from recomputed import BudgetError, MemoryBudget, RecomputeScheduler
+from recomputed import BudgetError, CheckpointPolicy, MemoryBudget, RecomputeScheduler
 from recomputed._state import listener
 from recomputed._state.pager import Pager
 from tests.cuda.card import move_to, registered_bytes, room_for, start_afresh
 from tests.cuda.test_managed import on_host
 from tests.managed.loops import Loop, Net, adamw
 from tests.managed.optimizers import Lion, ScheduleFree
-from tests.support import MiB, assert_identical
+from tests.support import MiB, always, assert_identical
 
 pytestmark = [
     pytest.mark.usefixtures("late", "timeless", "no_unheard_code"),
@@ -112,22 +112,18 @@ def test_a_tier_that_is_too_small_is_refused_before_anything_has_moved():
     assert all(weight.is_cpu for weight in model.parameters())
 
 
-def two_forwards_under_autocast(loop, is_awaited):
+def two_forwards_under_autocast(loop):
     for _ in range(2):
         with loop.block:
             with torch.autocast("cuda", torch.bfloat16):
                 loss = loop.model(8) - loop.model(8)
-            if is_awaited and isinstance(loop.block, RecomputeScheduler):
-                asyncio.run(loop.block.backward(loss))
-            else:
-                loss.backward()
+            loss.backward()
         loop.optimizer.step()
     return weights_of(loop)
 
 
-@pytest.mark.parametrize("is_awaited", [False, True])
-def test_casts_and_partial_gradients_leave_the_card_too(is_awaited):
-    both(functools.partial(two_forwards_under_autocast, is_awaited=is_awaited))
+def test_casts_and_partial_gradients_leave_the_card_too():
+    both(two_forwards_under_autocast)
 
 
 @contextlib.contextmanager
@@ -353,3 +349,30 @@ def test_what_stayed_in_pinned_memory_is_unpinned_with_the_model(is_closed):
         for _ in range(3):
             gc.collect()
         assert registered_bytes() <= before
+
+
+def test_a_replay_that_can_never_fit_ends_in_an_error():
+    """Each try brings in weights, which then give way for the next."""
+    calls = itertools.count()
+
+    class Greedy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, *weights):
+            assert x.data_ptr()  # As a kernel would, so that it is run again whole.
+            assert (call := next(calls)) < 200
+            for weight in weights:
+                x = x @ weight
+            return x.new_empty(ROOM_BYTES) if call else x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, *[None] * 6
+
+    model = LARGE()
+    with small_card() as total:
+        scheduler = RecomputeScheduler(total, policy=always(CheckpointPolicy.MUST_RECOMPUTE))
+        scheduler.manage(model, device="cuda")
+        x = torch.ones(512, 512, device="cuda", requires_grad=True)
+        with contextlib.closing(scheduler), pytest.raises(BudgetError), scheduler:
+            Greedy.apply(x, *(layer.weight for layer in model.layers[:6])).sin().sum().backward()
+    assert next(calls) > 2

@@ -1,5 +1,6 @@
 """Whole loops under a real `total`. Each has a process of its own, whose peak the kernel measures."""
 
+import asyncio
 import functools
 import gc
 import hashlib
@@ -131,6 +132,14 @@ def _two_forwards(loop):
     loop.optimizer.step()
 
 
+def _awaited(loop):
+    with loop.block:
+        loss = loop.model(8) - loop.model(8) + loop.model(8)
+        is_plain = not isinstance(loop.block, RecomputeScheduler)
+        loss.backward() if is_plain else asyncio.run(loop.block.backward(loss))
+    loop.optimizer.step()
+
+
 def _under_autocast(loop):
     with torch.autocast("cpu"), torch.no_grad():
         loop.model(8)
@@ -152,6 +161,7 @@ def _with_another_optimizer(loop):
 
 RECIPES = {
     "two forwards": _two_forwards,
+    "awaited": _awaited,
     "autocast": _under_autocast,
     "another optimizer": _with_another_optimizer,
 }
