@@ -207,7 +207,7 @@ def open_block(block: Block) -> None:
     _attach(block, is_whole=current_task() is None)
     in_block.set(block.token)
     for kind in asyncio.AbstractEventLoop.__subclasses__():  # asyncio's own, and such as uvloop's
-        block.until_end(_loop_patch(kind))
+        block.until_end(_loop_patch(kind))  # type: ignore[arg-type]
     for patch in _sharding_patches() if _compat.fsdp_base_class() else ():
         block.until_end(patch)
     for module in exclusions.modules:

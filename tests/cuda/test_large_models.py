@@ -359,7 +359,8 @@ def test_a_replay_that_can_never_fit_ends_in_an_error():
         @staticmethod
         def forward(ctx, x, *weights):
             assert x.data_ptr()  # As a kernel would, so that it is run again whole.
-            assert (call := next(calls)) < 200
+            call = next(calls)
+            assert call < 200
             for weight in weights:
                 x = x @ weight
             return x.new_empty(ROOM_BYTES) if call else x
