@@ -85,7 +85,7 @@ class Prefetch:
         if self._job is None:
             return False
         self._listeners.withdraw(self._job.future.exception())
-        return self._job.future.result()
+        return self._job.take_result()
 
 
 def _is_alive(step: Step | None) -> bool:

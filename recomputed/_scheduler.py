@@ -118,7 +118,7 @@ class RecomputeScheduler:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if (owner := current_owner()) in self._joined:
+        if self._joined and (owner := current_owner()) in self._joined:
             self._joined[owner] -= 1
             if not self._joined[owner]:
                 del self._joined[owner]

@@ -62,6 +62,13 @@ class Job:
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # It has been cancelled.
             self.future.set_result(is_back)
 
+    def take_result(self) -> bool:
+        """From here on the program may write the weights that the worker has read."""
+        is_back = self.future.result()
+        if (step := self._step()) is not None and step.is_valid:
+            step.native.check_background_reads()
+        return is_back
+
     def fail(self, error: Exception) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.future.set_exception(error)

@@ -1,6 +1,7 @@
 """Work ahead of backward: `prefetch()`, the queue, and the hooks that hear of it."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -70,13 +71,15 @@ def test_on_a_cpu_the_worker_replays_while_the_caller_is_idle():
     assert "recomputed-replay" in threads
 
 
-def test_a_weight_written_beside_the_worker_is_loud():
-    scheduler, model, replayed = recomputing(), Stack(), threading.Event()
-    scheduler.register_prefetch_hook(lambda event: replayed.set())
+@pytest.mark.parametrize("submits", [False, True])
+def test_a_weight_written_beside_the_worker_is_loud(submits):
+    """However late its version moves: the write itself may have begun long before."""
+    scheduler, model = recomputing(), Stack()
     with scheduler:
         loss = model()
-    scheduler.prefetch()
-    assert replayed.wait(60)
+    work = scheduler.submit(scheduler.pending()[0]) if submits else scheduler.prefetch()
+    while not work.done():
+        time.sleep(0.001)
     with torch.no_grad():
         model.layers[0][0].bias.add_(1)
     with pytest.raises(CheckpointError, match="Wait for the prefetch first"):

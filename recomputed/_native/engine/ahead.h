@@ -72,7 +72,6 @@ class PrefetchJob : public Job {
 
   bool finish() override {
     if (!step->is_valid()) return false;
-    step->check_background_reads();
     for (const auto& value : snapshot_of(table_.leaving()))
       if (!scope_ || (value->info->scope && value->info->scope.equal(scope_))) hold_back(value);
     queue_->rewind();
@@ -108,7 +107,6 @@ class SubmittedJob : public Job {
 
   bool finish() override {
     if (!step->is_valid()) return false;
-    step->check_background_reads();
     for (const auto& value : values_)
       if (value->is(State::ARRIVING)) table_.finish_reload(value);
     step->log->mark_level(table_.used_bytes());

@@ -259,6 +259,7 @@ inline void bind_backward(Class<Step>& step) {
              return values;
            })
       .def("end_forward", under_lock(+[](Step& s) { s.end_forward(); }))
+      .def("check_background_reads", under_lock(+[](Step& s) { s.check_background_reads(); }))
       .def("restore", under_lock(+[](Step& s, ValueVector values) {
              for (const auto& value : values)
                if (value->is(State::ABSENT) && value->saves() && value->nbytes() <= s.ledger.room_bytes() &&

@@ -298,6 +298,7 @@ class Step : EngineOwner, public Recorder, public Counted {
     return true;
   }
 
+  // Not for the worker: a write that is under way has not yet moved its version.
   void check_background_reads() {
     if (read_in_background_.empty()) return;
     for (const auto& value : read_in_background_)
