@@ -1,8 +1,8 @@
 """Sets the scheduler against torch's checkpoint on two gloo ranks of one thread.
 
 A peak is the resident set above the idle rank, from the first step on. Each rank gets the largest
-`activations` whose peak is within a given ratio of the checkpoint's. A step's time runs from one barrier to
-the next.
+`activations` whose peak is within a given ratio of the checkpoint's, and in another row half of the plain
+step's peak. A step's time runs from one barrier to the next.
 """
 
 from __future__ import annotations
@@ -88,7 +88,9 @@ def compare(
     methods = {PLAIN: plain, peer[0]: peer[1]}
     trials = {name: _measure(name, build, method) for name, method in methods.items()}
     most = [int(memory_ratio * trial.peak.above_idle_bytes) for trial in trials[peer[0]]]
-    name, methods[name], trials[name] = _fit(build, under, most, budgets)
+    halves = [trial.peak.above_idle_bytes // 2 for trial in trials[PLAIN]]
+    for given in [budgets] if budgets else [None, halves]:
+        name, methods[name], trials[name] = _fit(build, under, most, given)
     seconds = _on_fresh_ranks(
         partial(_time, build, {**methods, CONTROL: plain}, rounds), isolation.MALLOC_FOR_TIME
     )[0]

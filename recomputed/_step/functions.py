@@ -45,7 +45,9 @@ class RunningFunction:
             call.prepare(runtime.device, code)
             self._undo.callback(_forget, step, call)
             is_trusted = _compat.is_torchs_own(function) and not code.has_kernels
-            call.probe = native.enter_function(call, call.tensors, is_trusted)
+            # `to_local` is such a Function, and reads the shard inside its argument.
+            given = list(map(_compat.shard_of, call.tensors)) if is_trusted else call.tensors
+            call.probe = native.enter_function(call, given, is_trusted)
             block.function = call
             self._undo.callback(setattr, block, "function", None)
             if not is_trusted and runtime.codes.is_due_for_examination(code):

@@ -188,6 +188,8 @@ def test_dtensor_activations_are_counted_dropped_and_offloaded(on_ranks, kind):
     hidden_bytes = LAYERS * 3 * 2 * INPUT
     dropping, roomy = on_ranks(check_tensor_parallel, kind, recomputing)
     assert roomy.kept_bytes > hidden_bytes and dropping.recomputed_bytes >= hidden_bytes
+    # Only what collectives have made has to stay.
+    assert dropping.kept_bytes <= (LAYERS * (2 if kind == "sequence parallel" else 1) + 1) * INPUT
     assert on_ranks(check_tensor_parallel, kind, offloading)[0].offloaded_bytes >= hidden_bytes
 
 
