@@ -316,9 +316,10 @@ def _around_backward(run_engine: Callable[..., Any], /, *args: Any, **kwargs: An
     create_graph = args[3:4] != (False,)
     is_needed = create_graph or block is None or block.step is None or block.step.may_save_in_backward
     # This thread holds the engine's lock during a replay, so autograd's threads must not ask it for room.
-    is_in_replay = block is not None and block.step is not None and block.step.engine.is_working
-    step = None if block is None or is_in_replay else block.step
-    with hooks.paused(keeps_packing=is_needed), in_backward(None if is_in_replay else block, args[0]):
+    if block is not None and block.step is not None and block.step.engine.is_working:
+        block = None
+    step = None if block is None else block.step
+    with hooks.paused(keeps_packing=is_needed), in_backward(block, args[0]):
         result = run_engine(*args, **kwargs)
     if step is not None and _compat.backward_id() == -1:
         step.runtime.service.resume()
